@@ -1,0 +1,23 @@
+/* checkpoint.h: a model's folder, its config.json and its identity. Read-only once open, so any
+ * thread may use it. */
+#pragma once
+
+#include "lib/base/json.h"
+
+struct checkpoint {
+    char *dir;
+    json_t *config;
+    const char *model_type; /* borrowed from config */
+    char fingerprint[65];   /* hex SHA-256 of the config's content; peers must agree on it */
+};
+
+/* `model` is a folder, or a Hugging Face name that is already in the hub cache (ST_NOT_FOUND
+ * otherwise, with a message that says how to get it). On failure there is nothing to close. */
+enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const char *revision,
+                            struct error *err);
+void checkpoint_close(struct checkpoint *ckpt);
+
+/* The image processor's settings, from processor_config.json or preprocessor_config.json.
+ * The caller releases *out. */
+enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **out,
+                                      struct error *err);

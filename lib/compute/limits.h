@@ -1,0 +1,9 @@
+/* limits.h: sizes that the kernels are built around. */
+#pragma once
+
+enum {
+    KV_PAGE_TOKENS = 16,
+    MAX_TOP_LOGPROBS = 20,
+    MAX_EXPERTS = 512,
+    MAX_ACTIVE_EXPERTS = 16,
+};

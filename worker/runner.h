@@ -1,0 +1,45 @@
+/* runner.h: the language model on its device. Owns the weights, the KV pages and all scratch,
+ * reserved at open; runs steps in the order launched. One thread. */
+#pragma once
+
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/options/device.h"
+#include "worker/step.h"
+
+/* A zero picks the default. */
+struct runner_config {
+    uint32_t max_model_len;      /* default: the model's, or what the pages can hold */
+    uint32_t max_seqs;           /* default: follows from the pages */
+    uint32_t max_batched_tokens; /* default: by device */
+    uint32_t kv_pages;           /* overrides kv_bytes */
+    uint64_t kv_bytes;           /* default: what the budget leaves on a GPU, 2 GiB on a CPU */
+    double gpu_share;            /* of the card's memory, for this process and gpu_reserved */
+    uint64_t gpu_reserved;       /* bytes of that share which belong to encoders */
+    bool keep_logits;
+};
+
+/* The pages hold at least one sequence of max_model_len, prefilled in chunks of
+ * max_batched_tokens, if pages behind a window are given back before each step is planned. */
+struct runner_info {
+    const char *device;
+    uint32_t vocab_size, hidden;
+    uint32_t max_model_len, max_seqs, max_batched_tokens, kv_pages;
+    struct kv_layout kv;
+};
+
+struct runner;
+
+/* Loads the model and logs the memory plan. NULL on failure. */
+struct runner *runner_open(const struct checkpoint *ckpt, const struct device_options *device,
+                           const struct runner_config *config, struct error *err);
+void runner_close(struct runner *r); /* accepts NULL */
+const struct runner_info *runner_info(const struct runner *r);
+
+/* Copies all that the step points to. A GPU returns at once and a CPU when the work is done.
+ * At most STEPS_IN_FLIGHT may be uncollected. Steps run in order, so a page or slot that one
+ * step gives up may be named by the next. */
+void runner_launch(struct runner *r, const struct step *step);
+/* Whether runner_collect would return without waiting. */
+bool runner_ready(struct runner *r);
+/* Waits for the oldest step. *out is valid until the next launch. Failure is fatal. */
+enum status runner_collect(struct runner *r, struct step_result *out, struct error *err);

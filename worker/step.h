@@ -1,0 +1,63 @@
+/* step.h: what the scheduler asks of the model for one step, and what comes back. Plain data,
+ * so that the scheduler needs no device. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "lib/base/dtype.h"
+#include "lib/compute/limits.h"
+#include "lib/compute/sampling.h"
+
+enum {
+    KV_MAX_GROUPS = 8,
+    STEPS_IN_FLIGHT = 2,
+    STEP_MAX_BIASES = 364, /* a sequence's logit biases and its banned stop tokens */
+};
+
+/* Layers are split into equal groups, so that one pool of equal pages serves them all. A page
+ * holds KV_PAGE_TOKENS tokens of one group, and a sequence has a list of pages for each group. */
+struct kv_layout {
+    uint32_t n_groups;
+    /* The token at index i attends to indices (i - window, i]; 0 is no limit. */
+    uint32_t window[KV_MAX_GROUPS];
+};
+
+struct step_seq {
+    uint32_t slot;     /* below max_seqs, and the sequence's own from its step with n_past 0 on */
+    uint32_t n_past;   /* tokens cached by earlier steps, those in flight included */
+    uint32_t n_new;    /* at least 1 */
+    uint32_t n_prompt; /* tokens at this index or later were generated */
+    /* n_new ids, or NULL (with n_new 1) for the token last sampled in this slot, which the host
+     * may not have seen yet. */
+    const int32_t *tokens;
+    /* pages[g][i / KV_PAGE_TOKENS] holds token i. Read only for tokens that this step writes or
+     * attends to, so entries behind a window may be stale. */
+    const uint32_t *pages[KV_MAX_GROUPS];
+    bool sample;                     /* after the last new token */
+    const struct sampling *sampling; /* always set: penalties follow every chunk */
+    const struct token_bias *biases; /* of distinct tokens; -INFINITY bans one */
+    uint32_t n_biases;
+};
+
+/* Embedding rows that replace those of the step's tokens [at, at + n), counted over all of its
+ * sequences in order. */
+struct step_rows {
+    uint32_t at, n;
+    enum dtype type;
+    const void *data;
+};
+
+/* Put sequences with n_new 1 first: that run takes the decode kernels. */
+struct step {
+    const struct step_seq *seqs;
+    uint32_t n_seqs;
+    const struct step_rows *rows;
+    uint32_t n_rows;
+};
+
+struct step_result {
+    const struct sampled *sampled; /* one for each sequence with `sample`, in order */
+    const float *logits;           /* vocab_size for each of them if asked for at start, or NULL */
+    uint32_t expert_blocks, experts_touched;
+};
