@@ -1,0 +1,38 @@
+/* tiling.h: how one picture becomes tiles, as plain data, and the cutting itself.
+ * Any thread; no I/O. The same file and tiling always give the same tiles, so a caller that keeps
+ * both can make any tile again. */
+#pragma once
+
+#include "router/image/resample.h"
+
+enum thumbnail {
+    THUMBNAIL_NONE,
+    THUMBNAIL_OF_ORIGINAL, /* one more tile, after the grid: the whole picture */
+    THUMBNAIL_OF_CANVAS,   /* the same, but shrunk from the canvas */
+};
+
+/* The picture is resized to `first`, stretched to a canvas of columns x rows tiles, and cut row by
+ * row. */
+struct tiling {
+    enum resample_filter filter;
+    struct image_size first; /* the picture's own size where there is no such step */
+    struct image_size tile;
+    uint32_t columns, rows;
+    enum thumbnail thumbnail;
+};
+
+static inline uint32_t tiling_count(const struct tiling *t) {
+    return t->columns * t->rows + (t->thumbnail != THUMBNAIL_NONE);
+}
+
+static inline struct image_size tiling_canvas(const struct tiling *t) {
+    return (struct image_size){t->columns * t->tile.width, t->rows * t->tile.height};
+}
+
+/* The most that tiling_cut holds at once, its tiles included. */
+uint64_t tiling_cut_bytes(const struct tiling *t, const struct image_header *header);
+
+/* Decodes the file and fills tiles[0..tiling_count). Each tile's pixels are an allocation of their
+ * own, which the caller frees. Fails as image_decode does, and then leaves nothing to free. */
+enum status tiling_cut(const struct tiling *t, struct image_file file, struct image *tiles,
+                       struct error *err);
