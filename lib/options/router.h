@@ -1,0 +1,30 @@
+/* router.h: the router's flags. */
+#pragma once
+
+#include "lib/base/flags.h"
+
+/* A string is NULL if its flag was not given. Times are in seconds. */
+struct router_options {
+    const char *host;
+    int64_t port;
+    const char *url_file;
+    const char *served_model_name;
+    const char *api_key;
+
+    const char *chat_template;                /* a path */
+    const char *default_chat_template_kwargs; /* JSON */
+    const char *mm_processor_kwargs;          /* JSON */
+    const char *limit_mm_per_prompt;          /* JSON, or image=N */
+    bool enable_cross_request_batching;
+    int64_t preprocess_threads; /* 0: one for each core this process may use */
+
+    int64_t max_body_bytes, max_image_bytes, max_image_pixels;
+    int64_t max_json_depth, max_json_values;
+    double upload_timeout;
+
+    int64_t max_connections, max_requests;
+    int64_t body_memory, pixel_memory, embedding_memory;
+    double slow_reader_timeout, pool_wait_timeout, shutdown_timeout;
+};
+
+extern const struct flag router_flags[];
