@@ -1,0 +1,23 @@
+/* builder.h: the inside of a prompt builder, shared by builder.c, which opens it, and prompt.c,
+ * which plans with it. */
+#pragma once
+
+#include "lib/text/tokenizer.h"
+#include "router/prompt/chat.h"
+
+struct prompt_builder {
+    struct prompt_model model;
+    uint32_t stop_tokens[PROMPT_MAX_STOP_TOKENS];
+    struct tokenizer *tokenizer;
+    struct chat chat;
+
+    /* NULL, and the rest unset, for a text model. */
+    const struct picture_rules *pictures;
+    struct picture_settings settings;
+    uint32_t placeholder_id;
+    char *placeholder;
+};
+
+/* Lays mm_processor_kwargs, which may be NULL, over `settings`. Any thread. */
+enum status builder_apply_kwargs(const struct prompt_builder *b, const json_t *kwargs,
+                                 struct picture_settings *settings, struct error *err);
