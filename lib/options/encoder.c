@@ -8,7 +8,5 @@ const struct flag encoder_flags[] = {
     {"max-batch-patches", FLAG_INT, AT(max_batch_patches), "N", "16384",
      .help = "the most patches in one batch of tiles; 1 encodes every tile alone", .min = 1,
      .max = 1 << 18},
-    {"print-gpu-bytes", FLAG_BOOL, AT(print_gpu_bytes),
-     .help = "print the GPU memory that an encoder needs (0 for a text-only model) and exit"},
     {0},
 };

@@ -6,7 +6,6 @@
 struct encoder_options {
     const char *member_id; /* NULL: from the role, the host and the process id */
     int64_t max_batch_patches;
-    bool print_gpu_bytes;
 };
 
 extern const struct flag encoder_flags[];

@@ -1,0 +1,254 @@
+#include "proto/member.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <nng/nng.h>
+#include <nng/protocol/reqrep0/req.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "lib/base/log.h"
+#include "lib/base/mem.h"
+#include "lib/base/thread.h"
+#include "lib/base/version.h"
+#include "proto/link_setup.h"
+#include "proto/wire.h"
+
+enum { REDIAL_MS = 50, WELCOME_TIMEOUT_MS = 2000 };
+
+struct member {
+    char *url, *made_id;
+    char host[HOST_NAME_MAX + 1];
+    Pb__Hello hello;
+    struct mailbox *events;
+    struct mail stop, turned_away; /* each is posted once */
+    pthread_t dialer, signal_watcher;
+    struct error refusal; /* the dialer's until it is joined */
+
+    /* The caller's view, which follows the events it has taken. */
+    struct link *open_link;
+    bool draining;
+
+    pthread_mutex_t lock; /* guards the dialer's view */
+    struct link *dialed_link;
+    bool leaving;
+};
+
+/* A signal handler may post a semaphore and little else; a thread does the rest. */
+static sem_t signalled;
+
+static void start_draining(int number) {
+    (void)number;
+    sem_post(&signalled);
+}
+
+static void exit_at_once(int number) {
+    (void)number;
+    _exit(0);
+}
+
+static void handle_signals(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGINT, &action, NULL);
+}
+
+static void *watch_signals(void *arg) {
+    struct member *m = arg;
+    while (sem_wait(&signalled) != 0 && errno == EINTR)
+        continue;
+    mailbox_post(m->events, &m->stop);
+    return NULL;
+}
+
+static void post_event(void *context, struct link_event *event) {
+    struct member *m = context;
+    mailbox_post(m->events, &event->mail);
+}
+
+static Pb__Welcome *say_hello(const struct member *m, nng_socket socket, struct error *err) {
+    nng_socket_set_ms(socket, NNG_OPT_SENDTIMEO, WELCOME_TIMEOUT_MS);
+    nng_socket_set_ms(socket, NNG_OPT_RECVTIMEO, WELCOME_TIMEOUT_MS);
+    if (wire_dial(socket, m->url, err) != ST_OK)
+        return NULL;
+    nng_msg *reply;
+    int code = wire_send(socket, &m->hello.base);
+    if (code == 0)
+        code = nng_recvmsg(socket, &reply, 0);
+    Pb__Welcome *welcome = code == 0 ? wire_unpack(&pb__welcome__descriptor, reply) : NULL;
+    if (!welcome)
+        error_set(err, ST_UNAVAILABLE, "no answer from %s: %s", m->url,
+                  nng_strerror(code ? code : NNG_EPROTO));
+    return welcome;
+}
+
+/* NULL on failure; ST_INVALID means that trying again is of no use. */
+static struct link *join(struct member *m, struct error *err) {
+    nng_socket socket;
+    if (wire_open(nng_req0_open, WIRE_MAX_JOIN_BYTES, &socket, err) != ST_OK)
+        return NULL;
+    Pb__Welcome *welcome = say_hello(m, socket, err);
+    nng_close(socket);
+    if (!welcome)
+        return NULL;
+    struct link *link = NULL;
+    if (*welcome->refusal)
+        error_set(err, ST_INVALID, "the router turned this member away: %s", welcome->refusal);
+    else
+        link = link_new(&(struct link_config){.peer = {.role = m->hello.role, .is_router = true},
+                                              .urls = {welcome->control_url, welcome->bulk_url},
+                                              .heartbeat_timeout_ms = welcome->heartbeat_timeout_ms,
+                                              .on_event = post_event,
+                                              .context = m},
+                        err);
+    pb__welcome__free_unpacked(welcome, NULL);
+    return link;
+}
+
+/* Lets member_leave close the link. False once the member is leaving. */
+static bool publish(struct member *m, struct link *link) {
+    pthread_mutex_lock(&m->lock);
+    m->dialed_link = link;
+    bool staying = !m->leaving;
+    pthread_mutex_unlock(&m->lock);
+    return staying;
+}
+
+static void *dial(void *arg) {
+    struct member *m = arg;
+    bool told = false;
+    do {
+        struct error err;
+        struct link *link = join(m, &err);
+        if (link) {
+            if (!publish(m, link))
+                link_close(link, "the member is leaving");
+            link_run(link);
+            publish(m, NULL);
+            link_release(link);
+        } else if (err.code == ST_INVALID) {
+            m->refusal = err;
+            mailbox_post(m->events, &m->turned_away);
+            break;
+        } else if (!told) {
+            log_info("waiting for the router: %s", err.text);
+        }
+        told = !link;
+        if (publish(m, NULL))
+            usleep(REDIAL_MS * 1000);
+    } while (publish(m, NULL));
+    return NULL;
+}
+
+enum status member_prepare(const char *url, struct error *err) {
+    handle_signals(exit_at_once);
+    char *checked = wire_router_url(url, err);
+    enum status status = checked ? ST_OK : err->code;
+    free(checked);
+    return status;
+}
+
+static void complete_hello(struct member *m) {
+    Pb__Hello *hello = &m->hello;
+    gethostname(m->host, sizeof m->host - 1);
+    hello->protocol = PROTOCOL_NEWEST;
+    hello->oldest_protocol = PROTOCOL_OLDEST;
+    hello->host = m->host;
+    hello->pid = (uint32_t)getpid();
+    hello->version = TESSERA_VERSION;
+    if (!hello->id)
+        hello->id = m->made_id =
+            xasprintf("%s-%s-%d", hello->role == PB__ROLE__ROLE_ENCODER ? "encoder" : "worker",
+                      m->host, getpid());
+}
+
+struct member *member_start(const char *url, const Pb__Hello *hello, struct error *err) {
+    char *checked = wire_router_url(url, err);
+    if (!checked)
+        return NULL;
+    struct member *m = xcalloc(1, sizeof *m);
+    m->url = checked;
+    m->hello = *hello;
+    complete_hello(m);
+    m->events = mailbox_new();
+    pthread_mutex_init(&m->lock, NULL);
+
+    sem_init(&signalled, 0, 0);
+    handle_signals(start_draining);
+    m->signal_watcher = thread_start(watch_signals, m);
+    m->dialer = thread_start(dial, m);
+    return m;
+}
+
+static void send_to_routers(struct member *m, const Pb__Message *message) {
+    struct error err;
+    if (m->open_link)
+        link_send(m->open_link, message, &err); /* far below the size limit */
+}
+
+static void announce_draining(struct member *m) {
+    Pb__Draining draining = PB__DRAINING__INIT;
+    send_to_routers(m, LINK_MESSAGE_OF(DRAINING, draining, &draining));
+}
+
+static bool is_event(const struct member *m, const struct mail *mail) {
+    return mail != &m->stop && mail != &m->turned_away;
+}
+
+struct link_event *member_next(struct member *m, uint64_t deadline_ns) {
+    struct mail *mail = mailbox_take(m->events, deadline_ns);
+    if (!mail)
+        return NULL;
+    if (!is_event(m, mail)) {
+        if (mail == &m->stop)
+            log_info("draining");
+        m->draining = true;
+        announce_draining(m);
+        return NULL;
+    }
+    struct link_event *event = (struct link_event *)mail;
+    if (event->kind == LINK_OPENED) {
+        log_info("joined %s as %s", m->url, m->hello.id);
+        m->open_link = event->link;
+        if (m->draining)
+            announce_draining(m);
+    } else if (event->kind == LINK_CLOSED) {
+        log_warning("lost the router: %s", event->reason);
+        m->open_link = NULL;
+    }
+    return event;
+}
+
+bool member_draining(const struct member *m) {
+    return m->draining;
+}
+
+void member_send_load(struct member *m, const Pb__Load *load) {
+    send_to_routers(m, LINK_MESSAGE_OF(LOAD, load, (Pb__Load *)load));
+}
+
+enum status member_leave(struct member *m, const char *reason, struct error *err) {
+    pthread_mutex_lock(&m->lock);
+    m->leaving = true;
+    if (m->dialed_link)
+        link_close(m->dialed_link, reason);
+    pthread_mutex_unlock(&m->lock);
+    sem_post(&signalled);
+    pthread_join(m->signal_watcher, NULL);
+    pthread_join(m->dialer, NULL);
+
+    for (struct mail *mail; (mail = mailbox_take(m->events, 0));)
+        if (is_event(m, mail))
+            link_event_free((struct link_event *)mail);
+    enum status status = m->refusal.code;
+    if (status != ST_OK)
+        *err = m->refusal;
+    mailbox_free(m->events);
+    pthread_mutex_destroy(&m->lock);
+    free(m->made_id);
+    free(m->url);
+    free(m);
+    return status;
+}

@@ -1,0 +1,31 @@
+/* member.h: an encoder's or a worker's side of the cluster. Waits for the router, joins, joins
+ * again when the link is lost, and turns SIGTERM and SIGINT into draining.
+ * One in a process, used by one thread. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "proto/link.h"
+
+struct member;
+
+/* Call before loading a model. Fails for a --router that can never work, and has the two signals
+ * end the process with status 0 until member_start, since there is nothing to drain yet. */
+enum status member_prepare(const char *url, struct error *err);
+
+/* `url` is NULL for this user's default. `hello` says what only the caller knows, and its strings
+ * must outlive the member; the protocol, host, pid, version and a NULL id are filled in here.
+ * NULL on failure. */
+struct member *member_start(const char *url, const Pb__Hello *hello, struct error *err);
+
+/* The next event, which the caller frees. NULL at the deadline (see mailbox_take), and when
+ * member_draining turns true. */
+struct link_event *member_next(struct member *m, uint64_t deadline_ns);
+/* Whether to refuse new work, and to leave when the rest is done. */
+bool member_draining(const struct member *m);
+/* To every router that is joined. */
+void member_send_load(struct member *m, const Pb__Load *load);
+
+/* Delivers what is queued, says why it leaves, and frees the member and its links. Fails if a
+ * router had turned the member away. */
+enum status member_leave(struct member *m, const char *reason, struct error *err);
