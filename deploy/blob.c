@@ -113,8 +113,9 @@ static enum status verify(struct download *d, struct error *err) {
 
 static enum status complete(struct remote *remote, struct download *d, struct error *err) {
     bool resumed = d->have > 0;
-    log_info("%s %s (%.1f MB)", resumed ? "resuming" : "fetching", d->file->name,
-             (double)d->file->size / 1e6);
+    bool small = d->file->size < 1000000;
+    log_info("%s %s (%.1f %s)", resumed ? "resuming" : "fetching", d->file->name,
+             (double)d->file->size / (small ? 1e3 : 1e6), small ? "kB" : "MB");
     d->started_ns = d->reported_ns = clock_ns();
     TRY(download_rest(remote, d, err));
     enum status status = verify(d, err);
@@ -164,8 +165,6 @@ static enum status lock_and_fetch(struct remote *remote, struct download *d, con
 
 enum status blob_fetch(struct remote *remote, const struct remote_file *file,
                        const struct hub_paths *paths, struct error *err) {
-    if (!hub_is_hash(file->checksum, file->lfs ? 64 : 40))
-        return error_set(err, ST_INVALID, "%s: the hub lists no checksum for it", file->name);
     struct download d = {.file = file, .on_terminal = isatty(STDERR_FILENO)};
     d.blob = xasprintf("%s/blobs/%s", paths->repo, file->checksum);
     d.partial = xasprintf("%s.incomplete", d.blob);

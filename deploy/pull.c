@@ -64,12 +64,16 @@ static enum status publish(const char *path, const char *text, bool as_link, str
     return status;
 }
 
+/* NULL until the file has been fetched. */
+static const char *checksum_of(const struct pull *p, const char *name) {
+    return json_string_value(json_object_get(p->fetched, name));
+}
+
 static enum status fetch(struct pull *p, const char *name, struct error *err) {
     struct remote_file file;
-    if (json_object_get(p->fetched, name))
+    if (checksum_of(p, name))
         return ST_OK;
-    if (!remote_find(&p->remote, name, &file))
-        return error_set(err, ST_NOT_FOUND, "it has no %s", name);
+    TRY(remote_find(&p->remote, name, &file, err));
     TRY(blob_fetch(&p->remote, &file, &p->paths, err));
     json_object_set_new(p->fetched, name, json_string(file.checksum));
     return ST_OK;
@@ -93,14 +97,11 @@ static enum status fetch_shards(struct pull *p, json_t *index, struct error *err
     return ST_OK;
 }
 
-/* As in transformers, one whole file is preferred to an index of shards. */
 static enum status fetch_weights(struct pull *p, struct error *err) {
-    struct remote_file file;
-    if (!remote_find(&p->remote, WEIGHTS_INDEX, &file) ||
-        remote_find(&p->remote, WEIGHTS, &(struct remote_file){0}))
+    if (!remote_has(&p->remote, WEIGHTS_INDEX))
         return fetch(p, WEIGHTS, err);
     TRY(fetch(p, WEIGHTS_INDEX, err));
-    char *blob = xasprintf("blobs/%s", file.checksum);
+    char *blob = xasprintf("blobs/%s", checksum_of(p, WEIGHTS_INDEX));
     json_t *index = NULL;
     enum status status = json_read_file(p->paths.repo, blob, &index, err);
     if (status == ST_OK)
@@ -112,7 +113,7 @@ static enum status fetch_weights(struct pull *p, struct error *err) {
 
 static enum status link_file(const struct pull *p, const char *name, struct error *err) {
     char *path = xasprintf("%s/snapshots/%s/%s", p->paths.repo, p->remote.commit, name);
-    char *blob = xasprintf("../../blobs/%s", json_string_value(json_object_get(p->fetched, name)));
+    char *blob = xasprintf("../../blobs/%s", checksum_of(p, name));
     enum status status = publish(path, blob, true, err);
     free(blob);
     free(path);
@@ -145,7 +146,7 @@ static enum status fetch_all(struct pull *p, bool weights, struct error *err) {
         return err->code;
     TRY(fetch(p, CONFIG, err));
     for (size_t i = 0; i < COUNT_OF(settings_files); i++)
-        if (remote_find(&p->remote, settings_files[i], &(struct remote_file){0}))
+        if (remote_has(&p->remote, settings_files[i]))
             TRY(fetch(p, settings_files[i], err));
     if (weights)
         TRY(fetch_weights(p, err));
@@ -169,8 +170,8 @@ static enum status pull_from_hub(const char *name, const char *revision, bool we
 }
 
 static bool has_weights(const char *dir) {
-    if (file_exists(dir, WEIGHTS))
-        return true;
+    if (!file_exists(dir, WEIGHTS_INDEX))
+        return file_exists(dir, WEIGHTS);
     json_t *index = NULL, *shard;
     const char *tensor;
     bool whole = json_read_file(dir, WEIGHTS_INDEX, &index, &(struct error){0}) == ST_OK;

@@ -39,6 +39,13 @@ static char *read_endpoint(void) {
     return endpoint;
 }
 
+static enum status explain_gate(const struct remote *r, struct error *err) {
+    return error_set(err, ST_NOT_FOUND, "the model is gated: ask for access at %s/%s%s",
+                     r->endpoint, r->name,
+                     r->has_token ? " with the account that your token belongs to"
+                                  : ", then set HF_TOKEN to a token of that account");
+}
+
 /* Rewrites the error of a failed request in the hub's terms. */
 static enum status explain(const struct remote *r, struct error *err) {
     const char *reason = http_header(r->http, "X-Error-Code");
@@ -48,10 +55,7 @@ static enum status explain(const struct remote *r, struct error *err) {
     if (err->code != ST_NOT_FOUND)
         return err->code;
     if (strcmp(reason, "GatedRepo") == 0)
-        return error_set(err, ST_NOT_FOUND, "the model is gated: ask for access at %s/%s%s",
-                         r->endpoint, r->name,
-                         r->has_token ? " with the account that your token belongs to"
-                                      : ", then set HF_TOKEN to a token of that account");
+        return explain_gate(r, err);
     if (strcmp(reason, "RevisionNotFound") == 0)
         return error_set(err, ST_NOT_FOUND, "it has no branch, tag or commit '%s'", r->revision);
     /* Without a token the hub answers 401, so as not to reveal which private models exist. */
@@ -144,17 +148,28 @@ void remote_close(struct remote *remote) {
     free(remote->endpoint);
 }
 
-bool remote_find(const struct remote *remote, const char *name, struct remote_file *out) {
+bool remote_has(const struct remote *remote, const char *name) {
+    return json_object_get(remote->files, name) != NULL;
+}
+
+enum status remote_find(const struct remote *remote, const char *name, struct remote_file *out,
+                        struct error *err) {
     const json_t *entry = json_object_get(remote->files, name);
     const json_t *lfs = json_object_get(entry, "lfs");
     const json_t *content = json_is_object(lfs) ? lfs : entry;
     *out = (struct remote_file){
-        .name = json_string_value(json_object_get(entry, "path")),
+        .name = name,
         .checksum = json_string_value(json_object_get(content, "oid")),
         .size = (uint64_t)json_integer_value(json_object_get(content, "size")),
         .lfs = content == lfs,
     };
-    return out->checksum != NULL;
+    if (!entry)
+        return error_set(err, ST_NOT_FOUND, "it has no %s", name);
+    if (out->checksum && out->checksum[0] == '*') /* masked for those without access */
+        return explain_gate(remote, err);
+    if (!out->checksum || !hub_is_hash(out->checksum, out->lfs ? 64 : 40))
+        return error_set(err, ST_INVALID, "%s: the hub lists no checksum for it", name);
+    return ST_OK;
 }
 
 enum status remote_read(struct remote *remote, const struct remote_file *file, uint64_t from,

@@ -16,7 +16,7 @@ struct remote {
 
 struct remote_file {
     const char *name;
-    const char *checksum; /* hex, unchecked: the hub masks it while a model is gated */
+    const char *checksum; /* hex */
     uint64_t size;
     bool lfs; /* the checksum is the content's SHA-256, and not git's SHA-1 */
 };
@@ -26,8 +26,10 @@ enum status remote_open(struct remote *remote, const char *name, const char *rev
                         struct error *err);
 void remote_close(struct remote *remote);
 
-/* False if the commit has no such file. Its strings last as long as the remote. */
-bool remote_find(const struct remote *remote, const char *name, struct remote_file *out);
+bool remote_has(const struct remote *remote, const char *name);
+/* The file borrows from the name and from the remote. */
+enum status remote_find(const struct remote *remote, const char *name, struct remote_file *out,
+                        struct error *err);
 /* One attempt at the file from byte `from` on, with the statuses of http_get. */
 enum status remote_read(struct remote *remote, const struct remote_file *file, uint64_t from,
                         http_sink sink, void *context, struct error *err);
