@@ -5,14 +5,20 @@ PACKAGES := libh2o-evloop libprotobuf-c libpng libjpeg jansson libpcre2-8 libutf
             openssl
 SYSTEM_INCLUDES = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I $(PACKAGES) 2>/dev/null))
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -DH2O_USE_LIBUV=0 -I. -I$(BUILD)/gen $(SYSTEM_INCLUDES)
-WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+# Warnings are errors with the compiler that CI uses. Another's must not stop a user's build.
+ifeq ($(shell $(CC) -dumpversion 2>/dev/null),12)
+WARNINGS += -Werror
+endif
 ifdef SANITIZE
 SANITIZER_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 endif
 # --as-needed leaves each program only the libraries it calls.
 LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -ljansson -lpcre2-8 \
         -lutf8proc -lcurl -lssl -lcrypto -lz -lm -ldl -pthread
-LINK = $(CC) $(CFLAGS) $(SANITIZER_FLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) \
+# For `make dist`. Unlike the newer RUNPATH, an RPATH also finds the libraries' own libraries.
+RPATH := -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/tessera'
+LINK = $(CC) $(CFLAGS) $(SANITIZER_FLAGS) $(RPATH) $(LDFLAGS) -o $@ $(filter %.o,$^) \
        -Wl,--start-group $(filter %.a,$^) -Wl,--end-group
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(sort $(shell find $(1) -name '*.c' ! -name main.c)))

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Usage: deps.sh GROUP...
+# Installs whichever system packages of the groups (build, test, lint) are missing.
+set -euo pipefail
+
+# Debian 12 and Ubuntu 24.04 use the same names. curl is for the request that `serve` prints, and
+# g++ for nvcc.
+declare -A groups=(
+    [build]="ca-certificates curl g++ gcc libc6-dev libcurl4-openssl-dev libh2o-evloop-dev
+             libjansson-dev libjpeg-dev libnng-dev libpcre2-dev libpng-dev libprotobuf-c-dev
+             libssl-dev libutf8proc-dev pkgconf protobuf-c-compiler zlib1g-dev"
+    [test]="libcmocka-dev python3-venv"
+    [lint]="clang-format-14 clang-tidy-14 shellcheck"
+)
+
+wanted=()
+for group in "$@"; do
+    # shellcheck disable=SC2206 # the list is meant to split into words
+    wanted+=(${groups[$group]})
+done
+
+if ! command -v apt-get >/dev/null; then
+    echo "This system has no apt, so it must already have its own form of: ${wanted[*]}"
+    exit 0
+fi
+
+missing=()
+for package in "${wanted[@]}"; do
+    state=$(dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>/dev/null || true)
+    grep -qx installed <<<"$state" || missing+=("$package")
+done
+((${#missing[@]})) || exit 0
+
+as_root=()
+if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+        echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+        exit 1
+    fi
+    as_root=(sudo)
+fi
+
+echo "Installing the missing packages: ${missing[*]}"
+apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+# One broken third-party source fails the update, though the lists that matter have arrived.
+"${apt[@]}" update || true
+if ! "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"; then
+    echo "Tessera builds on Debian 12 and on Ubuntu 24.04 (with universe enabled). Debian 13" \
+        "has no h2o: there, use the tarball that 'make dist' makes on Debian 12." >&2
+    exit 1
+fi

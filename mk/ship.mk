@@ -1,0 +1,41 @@
+# Running, installing and packing the programs.
+
+.PHONY: deps run install dist
+
+deps:
+	@$(DEPS) build test lint
+
+DEFAULT_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+MODEL ?= $(DEFAULT_MODEL)
+HAS_GPU = $(filter GPU,$(shell nvidia-smi --list-gpus 2>/dev/null))
+USES_GPU = $(and $(NVCC),$(HAS_GPU))
+# By default the model cuts a photograph into as many as 17 tiles, each of them seconds on a CPU.
+ONE_TILE = $(if $(USES_GPU),,$(filter $(DEFAULT_MODEL),$(MODEL)))
+
+run:
+	@$(DEPS) build
+	@$(MAKE) $(if $(USES_GPU),all,programs)
+	$(if $(NVCC),,$(if $(HAS_GPU),@echo 'Serving on the CPU though there is a GPU: $(NO_NVCC)'))
+	$(if $(ONE_TILE),@echo 'On the CPU each picture is one tile, to answer in seconds.')
+	$(BUILD)/bin/tessera serve $(MODEL) \
+	    $(if $(ONE_TILE),--mm-processor-kwargs '{"do_image_splitting": false}') $(ARGS)
+
+PREFIX ?= /usr/local
+
+install: all
+	install -D -t '$(DESTDIR)$(PREFIX)/bin' $(PROGRAMS)
+	$(if $(NVCC),install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/tessera' $(CUDA_LIBRARY))
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera' docs/*.md
+
+VERSION := $(shell sed -n 's/.*TESSERA_VERSION "\(.*\)"/\1/p' lib/base/version.h)
+DIST := $(BUILD)/dist/tessera-$(VERSION)-linux-$(shell uname -m)
+
+# EXTRA_PROGRAMS= adds others to the tree's bin/, such as tests to take to a GPU host.
+dist:
+	@$(DEPS) build
+	@rm -rf $(DIST)
+	@$(MAKE) install $(EXTRA_PROGRAMS) DESTDIR=$(DIST) PREFIX=
+	$(if $(EXTRA_PROGRAMS),install -t $(DIST)/bin $(EXTRA_PROGRAMS))
+	deploy/bundle.sh $(DIST)
+	tar -C $(dir $(DIST)) --owner=0 --group=0 --sort=name -czf $(DIST).tar.gz $(notdir $(DIST))
+	$(if $(NVCC),,@echo 'The tarball has no CUDA backend: $(NO_NVCC)')
