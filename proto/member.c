@@ -9,14 +9,20 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/thread.h"
 #include "lib/base/version.h"
 #include "proto/link_setup.h"
 #include "proto/wire.h"
 
-enum { REDIAL_MS = 50, WELCOME_TIMEOUT_MS = 2000 };
+enum {
+    REDIAL_MS = 50,
+    WELCOME_TIMEOUT_MS = 2000,
+    POLL_US = 10, /* the kernel adds its timer slack of 50 */
+};
 
 struct member {
     char *url, *made_id;
@@ -221,6 +227,18 @@ struct link_event *member_next(struct member *m, uint64_t deadline_ns) {
     return event;
 }
 
+struct link_event *member_next_unless(struct member *m, uint64_t deadline_ns, bool (*done)(void *),
+                                      void *context) {
+    if (!done)
+        return member_next(m, deadline_ns);
+    for (uint64_t now; (now = clock_ns()) < deadline_ns && !done(context);) {
+        struct link_event *event = member_next(m, MIN(deadline_ns, now + POLL_US * NS_PER_US));
+        if (event)
+            return event;
+    }
+    return member_next(m, 0);
+}
+
 bool member_draining(const struct member *m) {
     return m->draining;
 }
@@ -229,11 +247,11 @@ void member_send_load(struct member *m, const Pb__Load *load) {
     send_to_routers(m, LINK_MESSAGE_OF(LOAD, load, (Pb__Load *)load));
 }
 
-enum status member_leave(struct member *m, const char *reason, struct error *err) {
+enum status member_leave(struct member *m, enum status outcome, struct error *err) {
     pthread_mutex_lock(&m->lock);
     m->leaving = true;
     if (m->dialed_link)
-        link_close(m->dialed_link, reason);
+        link_close(m->dialed_link, outcome == ST_OK ? "drained" : err->text);
     pthread_mutex_unlock(&m->lock);
     sem_post(&signalled);
     pthread_join(m->signal_watcher, NULL);
@@ -242,13 +260,12 @@ enum status member_leave(struct member *m, const char *reason, struct error *err
     for (struct mail *mail; (mail = mailbox_take(m->events, 0));)
         if (is_event(m, mail))
             link_event_free((struct link_event *)mail);
-    enum status status = m->refusal.code;
-    if (status != ST_OK)
-        *err = m->refusal;
+    if (outcome == ST_OK && m->refusal.code != ST_OK)
+        outcome = error_set(err, m->refusal.code, "%s", m->refusal.text);
     mailbox_free(m->events);
     pthread_mutex_destroy(&m->lock);
     free(m->made_id);
     free(m->url);
     free(m);
-    return status;
+    return outcome;
 }

@@ -21,11 +21,15 @@ struct member *member_start(const char *url, const Pb__Hello *hello, struct erro
 /* The next event, which the caller frees. NULL at the deadline (see mailbox_take), and when
  * member_draining turns true. */
 struct link_event *member_next(struct member *m, uint64_t deadline_ns);
+/* The same for a caller whose device is at work: also NULL as soon as `done`, which is asked
+ * every few tens of microseconds, says so. With a NULL `done` it only waits. */
+struct link_event *member_next_unless(struct member *m, uint64_t deadline_ns, bool (*done)(void *),
+                                      void *context);
 /* Whether to refuse new work, and to leave when the rest is done. */
 bool member_draining(const struct member *m);
 /* To every router that is joined. */
 void member_send_load(struct member *m, const Pb__Load *load);
 
-/* Delivers what is queued, says why it leaves, and frees the member and its links. Fails if a
- * router had turned the member away. */
-enum status member_leave(struct member *m, const char *reason, struct error *err);
+/* Delivers what is queued, and frees the member and its links. `outcome` is how the work ended;
+ * the routers are told a failure's text, from err. Returns it, or a router's refusal. */
+enum status member_leave(struct member *m, enum status outcome, struct error *err);

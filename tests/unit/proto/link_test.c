@@ -66,8 +66,8 @@ static void start_member(struct world *w, char *fingerprint) {
     assert_non_null(w->member);
 }
 
-static enum status stop_member(struct world *w, const char *reason) {
-    enum status status = member_leave(w->member, reason, &w->err);
+static enum status stop_member(struct world *w) {
+    enum status status = member_leave(w->member, ST_OK, &w->err);
     w->member = NULL;
     return status;
 }
@@ -181,7 +181,7 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     struct world *w = *state;
     if (w->member)
-        stop_member(w, "the test is over");
+        stop_member(w);
     for (int lane = 0; lane < LANE_COUNT; lane++)
         nng_close(w->raw[lane]);
     listener_close(w->listener);
@@ -243,7 +243,7 @@ static void sigterm_drains_and_loses_no_message(void **state) {
     assert_true(member_draining(w->member));
     for (uint64_t i = 0; i < COUNT; i++)
         send_load(w, i);
-    assert_int_equal(stop_member(w, "drained"), ST_OK);
+    assert_int_equal(stop_member(w), ST_OK);
 
     struct link_event *event = router_gets(w, LINK_MESSAGE);
     assert_int_equal(event->message->body_case, PB__MESSAGE__BODY_DRAINING);
@@ -260,7 +260,7 @@ static void a_refused_member_learns_why(void **state) {
     start_member(w, "other");
     assert_null(member_next(w->member, clock_ns() + PATIENCE));
     assert_true(member_draining(w->member));
-    assert_int_equal(stop_member(w, "refused"), ST_INVALID);
+    assert_int_equal(stop_member(w), ST_INVALID);
     assert_contains(w->err.text, "another model");
     assert_null(mailbox_take(w->at_router, 0));
 }

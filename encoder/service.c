@@ -1,0 +1,199 @@
+#include "encoder/service.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "lib/base/buf.h"
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+
+/* A router keeps to BATCHES_IN_FLIGHT, so this is room for several of them. */
+enum { MAX_BATCHES = 8 * BATCHES_IN_FLIGHT };
+
+struct batch {
+    struct link *link; /* NULL once it is lost */
+    struct link_event *event;
+    struct tile *tiles;
+    uint32_t *rows; /* of each tile */
+    uint32_t n_tiles;
+};
+
+struct service {
+    struct encoder_runner *runner;
+    struct member *member;
+    struct batch batches[MAX_BATCHES]; /* oldest first, so those launched lead */
+    uint32_t n_batches, n_launched;
+    uint64_t busy_since;
+    Pb__Load totals;
+};
+
+static void report(const struct service *s) {
+    Pb__Load load = s->totals;
+    for (uint32_t i = 0; i < s->n_batches; i++)
+        *(i < s->n_launched ? &load.running : &load.waiting) += s->batches[i].n_tiles;
+    member_send_load(s->member, &load);
+}
+
+static void batch_free(struct batch *batch) {
+    link_event_free(batch->event);
+    free(batch->tiles);
+    free(batch->rows);
+}
+
+static void remove_batch(struct service *s, uint32_t index) {
+    batch_free(&s->batches[index]);
+    s->n_batches--;
+    memmove(s->batches + index, s->batches + index + 1,
+            (s->n_batches - index) * sizeof *s->batches);
+}
+
+static void send_failure(const struct batch *batch, struct error *why) {
+    Pb__EncodeFailed failed = PB__ENCODE_FAILED__INIT;
+    failed.batch = batch->event->message->encode_batch->batch;
+    failed.reason = why->text;
+    log_warning("batch %" PRIu64 ": %s", failed.batch, why->text);
+    struct error err;
+    link_send(batch->link, LINK_MESSAGE_OF(ENCODE_FAILED, encode_failed, &failed), &err);
+}
+
+static enum status measure(const struct service *s, const Pb__Tile *tile, struct tile_cost *cost,
+                           struct error *err) {
+    if (tile->pixels.len % 3 != 0 || tile->pixels.len / 3 != (uint64_t)tile->width * tile->height)
+        return error_set(err, ST_INVALID, "%zu bytes are not %ux%u RGB pixels", tile->pixels.len,
+                         tile->width, tile->height);
+    return encoder_runner_measure(s->runner, tile->width, tile->height, cost, err);
+}
+
+static enum status read_batch(const struct service *s, struct batch *batch, struct error *err) {
+    const Pb__EncodeBatch *message = batch->event->message->encode_batch;
+    uint32_t max_patches = encoder_runner_info(s->runner)->max_patches;
+    if (s->n_batches == MAX_BATCHES)
+        return error_set(err, ST_BUSY, "the encoder already has %d batches", MAX_BATCHES);
+    if (message->n_tiles == 0)
+        return error_set(err, ST_INVALID, "the batch has no tiles");
+    batch->n_tiles = (uint32_t)message->n_tiles;
+    batch->tiles = xcalloc(batch->n_tiles, sizeof *batch->tiles);
+    batch->rows = xcalloc(batch->n_tiles, sizeof *batch->rows);
+    uint64_t patches = 0;
+    for (uint32_t i = 0; i < batch->n_tiles; i++) {
+        const Pb__Tile *tile = message->tiles[i];
+        struct tile_cost cost = {0};
+        if (measure(s, tile, &cost, err) != ST_OK)
+            return error_prefix(err, "tile %u", i);
+        batch->tiles[i] = (struct tile){tile->width, tile->height, tile->pixels.data};
+        batch->rows[i] = cost.rows;
+        patches += cost.patches;
+    }
+    if (patches > max_patches)
+        return error_set(err, ST_TOO_LARGE,
+                         "the batch has %" PRIu64 " patches, and --max-batch-patches is %u",
+                         patches, max_patches);
+    return ST_OK;
+}
+
+static void log_batch(const Pb__EncodeBatch *message) {
+    struct buf ids = {0};
+    for (size_t i = 0; i < message->n_trace_ids; i++)
+        buf_printf(&ids, " %s", message->trace_ids[i]);
+    log_info("batch %" PRIu64 ": %zu tiles for%s", message->batch, message->n_tiles,
+             ids.len ? ids.data : " no named request");
+    buf_free(&ids);
+}
+
+/* Work is taken while draining too: the router sent it before it knew. */
+static void take_batch(struct service *s, struct link_event *event) {
+    struct batch batch = {.link = event->link, .event = event};
+    struct error err;
+    log_batch(event->message->encode_batch);
+    if (read_batch(s, &batch, &err) == ST_OK) {
+        s->batches[s->n_batches++] = batch;
+    } else {
+        send_failure(&batch, &err);
+        batch_free(&batch);
+    }
+}
+
+static void take_event(struct service *s, struct link_event *event) {
+    if (event->kind == LINK_MESSAGE) {
+        take_batch(s, event);
+        return;
+    }
+    for (uint32_t i = s->n_batches; event->kind == LINK_CLOSED && i-- > 0;) {
+        if (s->batches[i].link == event->link && i >= s->n_launched)
+            remove_batch(s, i);
+        else if (s->batches[i].link == event->link)
+            s->batches[i].link = NULL;
+    }
+    link_event_free(event);
+    report(s);
+}
+
+static void send_rows(const struct service *s, const struct batch *batch, const uint8_t *rows) {
+    const struct encoder_info *info = encoder_runner_info(s->runner);
+    Pb__EncodedTile tile = PB__ENCODED_TILE__INIT;
+    tile.batch = batch->event->message->encode_batch->batch;
+    tile.type = info->row_type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;
+    for (; tile.tile < batch->n_tiles; tile.tile++) {
+        tile.rows.data = (uint8_t *)rows;
+        tile.rows.len = dtype_size(info->row_type) * info->row_width * batch->rows[tile.tile];
+        rows += tile.rows.len;
+        struct error err;
+        if (link_send(batch->link, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &tile), &err) !=
+            ST_OK) {
+            send_failure(batch, &err);
+            return;
+        }
+    }
+}
+
+static enum status finish_oldest(struct service *s, struct error *err) {
+    const void *rows;
+    TRY(encoder_runner_collect(s->runner, &rows, err));
+    uint64_t now = clock_ns();
+    s->totals.steps++;
+    s->totals.busy_us += (now - s->busy_since) / NS_PER_US;
+    s->busy_since = now;
+    if (s->batches[0].link)
+        send_rows(s, &s->batches[0], rows);
+    remove_batch(s, 0);
+    s->n_launched--;
+    report(s);
+    return ST_OK;
+}
+
+static void launch_next(struct service *s) {
+    const struct batch *batch = &s->batches[s->n_launched++];
+    if (s->n_launched == 1)
+        s->busy_since = clock_ns();
+    report(s); /* first, because a CPU stays in the launch for the whole batch */
+    encoder_runner_launch(s->runner, batch->tiles, batch->n_tiles);
+}
+
+static bool batch_is_done(void *context) {
+    struct service *s = context;
+    return encoder_runner_ready(s->runner);
+}
+
+enum status service_run(struct encoder_runner *runner, struct member *member, struct error *err) {
+    struct service s = {.runner = runner, .member = member, .totals = PB__LOAD__INIT};
+    enum status status = ST_OK;
+    while (status == ST_OK) {
+        struct link_event *event = NULL;
+        if (s.n_launched && batch_is_done(&s))
+            status = finish_oldest(&s, err);
+        else if ((event = member_next(member, 0)))
+            take_event(&s, event);
+        else if (s.n_launched < MIN(s.n_batches, BATCHES_IN_FLIGHT))
+            launch_next(&s);
+        else if (s.n_batches == 0 && member_draining(member))
+            break;
+        else if ((event = member_next_unless(member, MAILBOX_FOREVER,
+                                             s.n_launched ? batch_is_done : NULL, &s)))
+            take_event(&s, event);
+    }
+    while (s.n_batches)
+        remove_batch(&s, 0);
+    return status;
+}

@@ -1,0 +1,77 @@
+/* tessera-worker: runs the language model for a router. */
+#include <errno.h>
+#include <unistd.h>
+
+#include "lib/base/macros.h"
+#include "lib/options/common.h"
+#include "worker/engine.h"
+
+struct options {
+    struct common_options common;
+    struct device_options device;
+    struct worker_options worker;
+};
+
+static enum status join_and_serve(const struct options *o, const struct checkpoint *ckpt,
+                                  struct runner *runner, struct error *err) {
+    const struct runner_info *info = runner_info(runner);
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.role = PB__ROLE__ROLE_WORKER;
+    hello.id = (char *)o->worker.member_id;
+    hello.device = (char *)info->device;
+    hello.fingerprint = (char *)ckpt->fingerprint;
+    hello.dummy_weights = o->device.load_format == LOAD_DUMMY;
+    hello.row_width = info->hidden;
+    hello.max_model_len = info->max_model_len;
+    hello.max_num_seqs = info->max_seqs;
+    hello.kv_pages = info->kv_pages;
+    hello.vocab_size = info->vocab_size;
+    struct member *member = member_start(o->common.router, &hello, err);
+    if (!member)
+        return err->code;
+    return member_leave(member, engine_run(runner, member, &o->worker, err), err);
+}
+
+static enum status run(const struct options *o, struct error *err) {
+    const struct worker_options *w = &o->worker;
+    if (!o->common.model)
+        return error_set(err, ST_INVALID, "name a model (see --help)");
+    if (w->logits_dir && access(w->logits_dir, W_OK | X_OK) != 0)
+        return error_set(err, ST_INVALID, "--logits-dir %s: %s", w->logits_dir, strerror(errno));
+    TRY(member_prepare(o->common.router, err));
+
+    struct runner_config config = {.max_model_len = (uint32_t)w->max_model_len,
+                                   .max_seqs = (uint32_t)w->max_num_seqs,
+                                   .max_batched_tokens = (uint32_t)w->max_num_batched_tokens,
+                                   .kv_pages = (uint32_t)w->num_gpu_blocks_override,
+                                   .kv_bytes = (uint64_t)w->kv_cache_memory_bytes,
+                                   .gpu_share = w->gpu_memory_utilization,
+                                   .gpu_reserved = (uint64_t)w->gpu_memory_reserved,
+                                   .keep_logits = w->logits_dir != NULL};
+    struct checkpoint ckpt;
+    TRY(checkpoint_open(&ckpt, o->common.model, o->common.revision, err));
+    struct runner *runner = runner_open(&ckpt, &o->device, &config, err);
+    enum status status = runner ? join_and_serve(o, &ckpt, runner, err) : err->code;
+    runner_close(runner);
+    checkpoint_close(&ckpt);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    struct options o = {0};
+    const struct flag_group groups[] = {{"Cluster", common_flags, &o.common},
+                                        {"Device", device_flags, &o.device},
+                                        {"Worker", worker_flags, &o.worker}};
+    flags_parse_or_exit(&(struct command){.name = "tessera-worker",
+                                          .summary = "Runs the language model for a router.",
+                                          .groups = groups,
+                                          .n_groups = COUNT_OF(groups),
+                                          .operand = "model"},
+                        argc, argv);
+    log_init(o.worker.member_id ? o.worker.member_id : "worker", o.common.log_level);
+    struct error err;
+    if (run(&o, &err) == ST_OK)
+        return 0;
+    log_error("%s", err.text);
+    return 1;
+}
