@@ -17,16 +17,6 @@ void kv_ledger_fini(struct kv_ledger *kv) {
     id_pool_fini(&kv->slots);
 }
 
-uint32_t kv_ledger_peak(const struct kv_ledger *kv, uint32_t n_tokens, uint32_t chunk) {
-    uint32_t whole = CEIL_DIV(n_tokens, KV_PAGE_TOKENS), pages = 0;
-    for (uint32_t g = 0; g < kv->layout.n_groups; g++) {
-        /* One more, because a window seldom begins where a page does. */
-        uint32_t in_view = CEIL_DIV(kv->layout.window[g] + chunk - 1, KV_PAGE_TOKENS) + 1;
-        pages += kv->layout.window[g] ? MIN(whole, in_view) : whole;
-    }
-    return pages;
-}
-
 void kv_holding_init(const struct kv_ledger *kv, struct kv_holding *h, uint32_t max_tokens) {
     *h = (struct kv_holding){0};
     for (uint32_t g = 0; g < kv->layout.n_groups; g++)

@@ -20,8 +20,6 @@ struct kv_holding {
 void kv_ledger_init(struct kv_ledger *kv, const struct kv_layout *layout, uint32_t n_pages,
                     uint32_t n_slots);
 void kv_ledger_fini(struct kv_ledger *kv);
-/* The most pages that a sequence has at once on its way to n_tokens, `chunk` tokens a step. */
-uint32_t kv_ledger_peak(const struct kv_ledger *kv, uint32_t n_tokens, uint32_t chunk);
 
 /* Makes the lists for a sequence of at most max_tokens. */
 void kv_holding_init(const struct kv_ledger *kv, struct kv_holding *h, uint32_t max_tokens);

@@ -2,6 +2,7 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
+#include "worker/kv_plan.h"
 
 enum { SPANS_PER_MESSAGE = 256, MAX_GRACE_DOUBLINGS = 8 };
 
@@ -117,10 +118,10 @@ static bool preempt_one(struct plan *p, struct claim claim) {
 
 /* The pages to finish its prefill and then a page's worth of tokens. Admitting by this keeps a
  * preempted sequence out until another has really left. */
-static uint32_t demand(const struct sched *s, const struct seq *seq) {
+static uint64_t demand(const struct sched *s, const struct seq *seq) {
     uint32_t length = seq_length(seq);
-    return kv_ledger_peak(&s->kv, MIN(seq->max_len - 1, length + KV_PAGE_TOKENS),
-                          MIN(s->config.model.max_batched_tokens, length - seq->n_cached));
+    return kv_plan_pages(&s->kv.layout, MIN(seq->max_len - 1, length + KV_PAGE_TOKENS),
+                         MIN(s->config.model.max_batched_tokens, length - seq->n_cached));
 }
 
 static bool fits(const struct plan *p, struct claim claim, bool after_preempting) {

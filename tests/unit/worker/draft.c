@@ -1,0 +1,48 @@
+#include "tests/unit/worker/draft.h"
+
+#include "lib/base/mem.h"
+#include "lib/base/rng.h"
+
+void draft_begin(struct draft *d, uint64_t request, uint32_t prompt_len, uint32_t max_tokens) {
+    *d = (struct draft){
+        .submit = PB__SUBMIT__INIT, .key = PB__KEY__INIT, .sampling = PB__SAMPLING__INIT};
+    d->key.request = request;
+    d->sampling.top_p = d->sampling.repetition_penalty = 1;
+    d->sampling.bias_tokens = d->bias_tokens;
+    d->sampling.bias_values = d->bias_values;
+    d->submit.key = &d->key;
+    d->submit.sampling = &d->sampling;
+    d->submit.tokens = d->tokens;
+    d->submit.n_tokens = d->submit.prompt_len = prompt_len;
+    d->submit.max_tokens = max_tokens;
+    d->submit.spans = d->span_list;
+    d->submit.stop_tokens = d->stop_tokens;
+}
+
+void draft_add_span(struct draft *d, uint32_t start, uint32_t rows) {
+    Pb__Span *span = &d->spans[d->submit.n_spans];
+    pb__span__init(span);
+    span->start = start;
+    span->rows = rows;
+    d->span_list[d->submit.n_spans++] = span;
+}
+
+uint32_t draft_row_value(const struct draft *d, uint32_t token) {
+    return (uint32_t)(rng_at(d->sampling.seed, token) % 256);
+}
+
+Pb__Rows draft_rows(struct draft *d, uint32_t span, uint32_t first_row, uint32_t n,
+                    enum dtype type) {
+    float values[FAKE_MAX_LEN * FAKE_HIDDEN];
+    for (uint32_t i = 0; i < n * FAKE_HIDDEN; i++)
+        values[i] = (float)draft_row_value(d, d->spans[span].start + first_row + i / FAKE_HIDDEN);
+    Pb__Rows rows = PB__ROWS__INIT;
+    rows.key = &d->key;
+    rows.span = span;
+    rows.first_row = first_row;
+    rows.type = type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;
+    rows.rows.len = dtype_size(type) * FAKE_HIDDEN * n;
+    rows.rows.data = xmalloc(rows.rows.len);
+    dtype_convert(rows.rows.data, type, values, DTYPE_F32, (size_t)n * FAKE_HIDDEN);
+    return rows;
+}

@@ -1,0 +1,112 @@
+#include "tests/unit/worker/fake_model.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#include "lib/base/rng.h"
+
+static uint32_t first_seen(uint32_t window, uint32_t index) {
+    return window && index >= window ? index + 1 - window : 0;
+}
+
+int32_t fake_choose(uint64_t memory, uint64_t seed, const struct token_bias *biases, uint32_t n) {
+    float scores[FAKE_VOCAB];
+    for (int t = 0; t < FAKE_VOCAB; t++)
+        scores[t] = rng_unit(rng_at(memory ^ seed, (uint64_t)t));
+    for (uint32_t i = 0; i < n; i++)
+        scores[biases[i].token] += biases[i].value;
+    int32_t best = 0;
+    for (int32_t t = 1; t < FAKE_POISON; t++)
+        best = scores[t] > scores[best] ? t : best;
+    return best;
+}
+
+void fake_oracle_read(struct fake_oracle *o, const struct kv_layout *layout, uint32_t input) {
+    uint32_t index = o->n++;
+    o->cells[index] = rng_at(input, index);
+    for (uint32_t g = 0; g < layout->n_groups; g++) {
+        uint64_t sum = 0;
+        for (uint32_t i = first_seen(layout->window[g], index); i <= index; i++)
+            sum += o->cells[i] + g;
+        o->memory = rng_at(o->memory, sum);
+    }
+}
+
+static uint64_t *cell(struct fake_model *m, const struct step_seq *seq, uint32_t g, uint32_t i) {
+    return &m->cells[seq->pages[g][i / KV_PAGE_TOKENS]][i % KV_PAGE_TOKENS];
+}
+
+static uint32_t input_at(const struct step *step, uint32_t at, int32_t token) {
+    for (uint32_t r = 0; r < step->n_rows; r++) {
+        const struct step_rows *rows = &step->rows[r];
+        if (at < rows->at || at >= rows->at + rows->n)
+            continue;
+        float row[FAKE_HIDDEN];
+        size_t offset = dtype_size(rows->type) * FAKE_HIDDEN * (at - rows->at);
+        dtype_convert(row, DTYPE_F32, (const char *)rows->data + offset, rows->type, FAKE_HIDDEN);
+        assert_true(row[0] == row[1]);
+        return FAKE_VOCAB + (uint32_t)row[0];
+    }
+    return (uint32_t)token;
+}
+
+static void write_pages(struct fake_model *m, const struct step *step, const struct step_seq *seq,
+                        uint32_t at) {
+    struct fake_slot *slot = &m->slots[seq->slot];
+    if (seq->n_past == 0)
+        *slot = (struct fake_slot){.last_sampled = -1};
+    assert_int_equal(slot->n_seen, seq->n_past);
+    assert_in_range(seq->n_new, 1, m->info.max_model_len - 1 - seq->n_past);
+    assert_true(seq->tokens || (seq->n_new == 1 && slot->last_sampled >= 0));
+    for (uint32_t i = 0; i < seq->n_new; i++) {
+        uint32_t input = input_at(step, at + i, seq->tokens ? seq->tokens[i] : slot->last_sampled);
+        slot->poisoned |= input == FAKE_POISON;
+        for (uint32_t g = 0; g < m->info.kv.n_groups; g++) {
+            assert_true(seq->pages[g][(seq->n_past + i) / KV_PAGE_TOKENS] < m->info.kv_pages);
+            *cell(m, seq, g, seq->n_past + i) = rng_at(input, seq->n_past + i) + g;
+        }
+    }
+}
+
+static void attend(struct fake_model *m, const struct step_seq *seq) {
+    struct fake_slot *slot = &m->slots[seq->slot];
+    for (; slot->n_seen < seq->n_past + seq->n_new; slot->n_seen++) {
+        for (uint32_t g = 0; g < m->info.kv.n_groups; g++) {
+            uint64_t sum = 0;
+            for (uint32_t i = first_seen(m->info.kv.window[g], slot->n_seen); i <= slot->n_seen;
+                 i++)
+                sum += *cell(m, seq, g, i);
+            slot->memory = rng_at(slot->memory, sum);
+        }
+    }
+}
+
+void fake_model_run(struct fake_model *m, const struct step *step, struct sampled *out) {
+    uint32_t n_tokens = 0, slots_seen = 0;
+    assert_in_range(step->n_seqs, 1, m->info.max_seqs);
+    /* As on a device, every write comes before any read. */
+    for (uint32_t i = 0; i < step->n_seqs; i++) {
+        const struct step_seq *seq = &step->seqs[i];
+        assert_true(seq->slot < m->info.max_seqs && !(slots_seen >> seq->slot & 1));
+        assert_true(seq->n_new > 1 || n_tokens == i);
+        slots_seen |= 1U << seq->slot;
+        write_pages(m, step, seq, n_tokens);
+        n_tokens += seq->n_new;
+    }
+    assert_in_range(n_tokens, 1, m->info.max_batched_tokens);
+    for (uint32_t i = 0; i < step->n_seqs; i++) {
+        const struct step_seq *seq = &step->seqs[i];
+        struct fake_slot *slot = &m->slots[seq->slot];
+        attend(m, seq);
+        if (!seq->sample)
+            continue;
+        int32_t token = fake_choose(slot->memory, seq->sampling->seed, seq->biases, seq->n_biases);
+        *out = (struct sampled){.token = token, .broken = slot->poisoned, .logprob = (float)-token};
+        for (uint32_t k = 0; k < seq->sampling->top_logprobs; k++)
+            out->top_tokens[k] = token + (int32_t)k;
+        slot->last_sampled = token;
+        out++;
+    }
+}

@@ -1,0 +1,366 @@
+/* Each scheduling rule of docs/protocol.md, and each message that the worker must not take. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+#include "tests/unit/worker/draft.h"
+
+enum { REQUESTS = 4 };
+#define STEP_NS (16 * NS_PER_MS)
+#define STALL_NS (60 * NS_PER_S)
+
+struct bench {
+    struct sched_config config;
+    struct sched *sched;
+    uint64_t now, wake;
+    struct draft drafts[REQUESTS];
+    /* What the router has heard. */
+    uint32_t n_tokens[REQUESTS], wanted[REQUESTS];
+    Pb__Output last[REQUESTS];
+    char reason[400], plan[100];
+};
+
+static void on_output(void *context, const struct seq_id *id, const Pb__Output *output,
+                      const float *logits) {
+    (void)logits;
+    struct bench *b = context;
+    b->n_tokens[id->key.request] += (uint32_t)output->has_token;
+    b->last[id->key.request] = *output;
+    snprintf(b->reason, sizeof b->reason, "%s", output->reason);
+}
+
+static void on_want_rows(void *context, const struct seq_id *id, const Pb__WantRows *want) {
+    ((struct bench *)context)->wanted[id->key.request] += (uint32_t)want->n_spans;
+}
+
+static int set_up(void **state) {
+    struct bench *b = *state = xcalloc(1, sizeof *b);
+    b->now = NS_PER_S;
+    b->config = (struct sched_config){.model = {.vocab_size = FAKE_VOCAB,
+                                                .hidden = FAKE_HIDDEN,
+                                                .max_model_len = FAKE_MAX_LEN,
+                                                .max_seqs = REQUESTS,
+                                                .max_batched_tokens = 64,
+                                                .kv_pages = 100,
+                                                .kv = {.n_groups = 1}},
+                                      .row_bytes = 1 << 20,
+                                      .max_queued = REQUESTS,
+                                      .stall_ns = STALL_NS};
+    return 0;
+}
+
+static int tear_down(void **state) {
+    struct bench *b = *state;
+    sched_free(b->sched);
+    free(b);
+    return 0;
+}
+
+/* The seed names the request in a step. */
+static struct draft *draft(struct bench *b, uint32_t id, uint32_t prompt_len, uint32_t max_tokens) {
+    draft_begin(&b->drafts[id], id, prompt_len, max_tokens);
+    b->drafts[id].sampling.seed = id;
+    return &b->drafts[id];
+}
+
+static struct draft *picture(struct bench *b, uint32_t id, uint32_t text, uint32_t tiles) {
+    struct draft *d = draft(b, id, text + 10 * tiles, 2);
+    for (uint32_t i = 0; i < tiles; i++)
+        draft_add_span(d, text + 10 * i, 10);
+    return d;
+}
+
+static void submit(struct bench *b, const struct draft *d) {
+    if (!b->sched)
+        b->sched = sched_new(&b->config, &(struct sched_sink){on_output, on_want_rows, b});
+    sched_submit(b->sched, NULL, &d->submit, b->now);
+}
+
+static void deliver(struct bench *b, Pb__Rows rows) {
+    sched_rows(b->sched, NULL, &rows, b->now);
+    free(rows.rows.data);
+}
+
+static void send_tile(struct bench *b, uint32_t id, uint32_t span) {
+    deliver(b, draft_rows(&b->drafts[id], span, 0, 10, DTYPE_BF16));
+}
+
+static void set_paused(struct bench *b, uint32_t id, bool paused) {
+    Pb__Pause pause = PB__PAUSE__INIT;
+    pause.key = &b->drafts[id].key;
+    pause.paused = paused;
+    sched_pause(b->sched, NULL, &pause, b->now);
+}
+
+/* Each sequence of the next step as a letter and its tokens, "a1 b20"; empty for no step. */
+static const char *plan(struct bench *b) {
+    const struct step *step = sched_plan(b->sched, b->now, &b->wake);
+    int len = b->plan[0] = '\0';
+    for (uint32_t i = 0; step && i < step->n_seqs; i++)
+        len += snprintf(b->plan + len, sizeof b->plan - (size_t)len, "%s%c%u", i ? " " : "",
+                        'a' + (int)step->seqs[i].sampling->seed, step->seqs[i].n_new);
+    return b->plan;
+}
+
+static void commit(struct bench *b) {
+    static const struct sampled zeros[REQUESTS];
+    sched_commit(b->sched, &(struct step_result){.sampled = zeros}, b->now);
+}
+
+static const char *run(struct bench *b) {
+    if (*plan(b)) {
+        b->now += STEP_NS;
+        commit(b);
+    }
+    return b->plan;
+}
+
+static void decodes_go_first_and_prefill_fills_the_rest(void **state) {
+    struct bench *b = *state;
+    submit(b, draft(b, 0, 5, 9));
+    assert_string_equal(run(b), "a5");
+    submit(b, draft(b, 1, 100, 1));
+    submit(b, draft(b, 2, 30, 9));
+    b->now += NS_PER_MS;
+    assert_string_equal(run(b), "a1 b63");
+    assert_string_equal(run(b), "a1 b37 c26");
+    assert_int_equal(b->last[1].queue_us, 1000);
+    assert_int_equal(b->last[1].prefill_us, 2 * STEP_NS / NS_PER_US);
+    assert_string_equal(run(b), "a1 c4");
+}
+
+static void the_oldest_runnable_advances_under_any_budget(void **state) {
+    struct bench *b = *state;
+    b->config.model.max_batched_tokens = 1;
+    submit(b, picture(b, 0, 0, 1));
+    submit(b, draft(b, 1, 1, 50));
+    assert_string_equal(run(b), "b1");
+    assert_string_equal(run(b), "b1");
+    send_tile(b, 0, 0);
+    assert_string_equal(run(b), "a1");
+}
+
+static void a_small_chunk_waits_briefly_for_more_rows(void **state) {
+    struct bench *b = *state;
+    submit(b, draft(b, 0, 4, 1));
+    assert_string_equal(run(b), "a4");
+    submit(b, picture(b, 1, 4, 4));
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->wanted[1], 4);
+    b->now += 3 * NS_PER_MS;
+    send_tile(b, 1, 0);
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->wake, b->now + 2 * STEP_NS);
+    b->now = b->wake;
+    assert_string_equal(run(b), "b14");
+
+    /* It does not wait when a step runs anyway, or when nothing more is to come. */
+    send_tile(b, 1, 1);
+    submit(b, draft(b, 2, 3, 1));
+    assert_string_equal(run(b), "b10 c3");
+    send_tile(b, 1, 3);
+    send_tile(b, 1, 2);
+    assert_string_equal(run(b), "b20");
+}
+
+static void the_next_step_is_launched_late_unless_it_is_full(void **state) {
+    struct bench *b = *state;
+    submit(b, draft(b, 0, 1, 9));
+    assert_string_equal(run(b), "a1");
+    uint64_t end = b->now + STEP_NS;
+    assert_string_equal(plan(b), "a1");
+    assert_string_equal(plan(b), "");
+    assert_in_range(b->wake, end - STEP_NS / 4, end - NS_PER_MS);
+    submit(b, draft(b, 1, 7, 1));
+    b->now = b->wake;
+    assert_string_equal(plan(b), "a1 b7");
+    assert_string_equal(plan(b), "");
+    b->now = end;
+    commit(b);
+    assert_string_equal(plan(b), "");
+    submit(b, draft(b, 2, 80, 1));
+    assert_string_equal(plan(b), "a1 c63");
+}
+
+static void rows_are_asked_for_oldest_first_within_the_budget(void **state) {
+    struct bench *b = *state;
+    b->config.row_bytes = sizeof(float) * FAKE_HIDDEN * 30;
+    submit(b, picture(b, 0, 0, 2));
+    submit(b, picture(b, 1, 0, 3));
+    submit(b, picture(b, 2, 0, 1));
+    assert_string_equal(run(b), "");
+    assert_memory_equal(b->wanted, ((uint32_t[]){2, 1, 0}), 3 * sizeof(uint32_t));
+    send_tile(b, 0, 0);
+    assert_string_equal(run(b), "a10");
+    assert_string_equal(run(b), "");
+    assert_memory_equal(b->wanted, ((uint32_t[]){2, 2, 0}), 3 * sizeof(uint32_t));
+}
+
+static void the_newest_is_preempted_and_stays_out_until_there_is_room(void **state) {
+    struct bench *b = *state;
+    b->config.model.kv_pages = 10;
+    submit(b, draft(b, 0, 16, 140));
+    submit(b, draft(b, 1, 16, 140));
+    while (b->n_tokens[0] < 140)
+        assert_int_equal(*run(b), 'a');
+    assert_int_equal(b->n_tokens[1], 65);
+    assert_string_equal(run(b), "b64");
+    while (*run(b))
+        continue;
+    assert_int_equal(b->n_tokens[1], 140);
+    assert_int_equal(sched_load(b->sched).preemptions, 1);
+}
+
+static void a_paused_sequence_is_preempted_before_a_newer_one(void **state) {
+    struct bench *b = *state;
+    b->config.model.kv_pages = 10;
+    for (uint32_t id = 0; id < 3; id++)
+        submit(b, draft(b, id, 20, 60));
+    assert_string_equal(run(b), "a20 b20 c20");
+    set_paused(b, 0, true);
+    while (sched_load(b->sched).preemptions == 0)
+        assert_string_equal(run(b), "b1 c1");
+    assert_int_equal(sched_load(b->sched).waiting, 1);
+}
+
+static void a_stalled_sequence_gives_up_its_slot_and_later_fails(void **state) {
+    struct bench *b = *state;
+    uint64_t start = b->now;
+    b->config.model.max_seqs = 1;
+    submit(b, picture(b, 0, 4, 1));
+    assert_string_equal(run(b), "a4");
+    submit(b, draft(b, 1, 5, 1));
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->wake, start + NS_PER_S);
+    b->now = b->wake;
+    assert_string_equal(run(b), "b5");
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->wake, start + STALL_NS);
+    b->now = b->wake;
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_FAILED);
+    assert_non_null(strstr(b->reason, "embeddings"));
+}
+
+static void priority_overtakes_and_size_does_not(void **state) {
+    struct bench *b = *state;
+    b->config.model.kv_pages = 10;
+    submit(b, draft(b, 0, 60, 20));
+    submit(b, draft(b, 1, 120, 1));
+    submit(b, draft(b, 2, 2, 1));
+    assert_string_equal(run(b), "a60");
+    draft(b, 3, 120, 1)->submit.priority = -1;
+    submit(b, &b->drafts[3]);
+    assert_string_equal(run(b), "d64");
+}
+
+static void a_full_or_draining_worker_refuses(void **state) {
+    struct bench *b = *state;
+    b->config.max_queued = 1;
+    submit(b, draft(b, 0, 5, 2));
+    submit(b, draft(b, 0, 6, 2));
+    submit(b, draft(b, 1, 5, 2));
+    assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_NONE);
+    assert_int_equal(b->last[1].finish, PB__FINISH__FINISH_REFUSED);
+    assert_string_equal(run(b), "a5");
+    sched_drain(b->sched);
+    submit(b, draft(b, 2, 5, 2));
+    assert_int_equal(b->last[2].finish, PB__FINISH__FINISH_REFUSED);
+    assert_string_equal(run(b), "a1");
+}
+
+static void assert_invalid(struct bench *b, const char *cause) {
+    assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_INVALID);
+    assert_non_null(strstr(b->reason, cause));
+    assert_int_equal(sched_load(b->sched).waiting, 0);
+    b->last[0].finish = PB__FINISH__FINISH_NONE;
+}
+
+#define BAD_SUBMIT(change, cause)                                                                  \
+    (d = picture(b, 0, 4, 2), (change), submit(b, d), assert_invalid(b, cause))
+
+static void a_wrong_submit_names_its_field(void **state) {
+    struct bench *b = *state;
+    struct draft *d;
+    BAD_SUBMIT(d->submit.n_tokens = 0, "number of tokens");
+    BAD_SUBMIT(d->submit.n_tokens = FAKE_MAX_LEN, "number of tokens");
+    BAD_SUBMIT(d->submit.prompt_len = 0, "prompt_len");
+    BAD_SUBMIT(d->submit.prompt_len = 25, "prompt_len");
+    BAD_SUBMIT(d->submit.max_tokens = 0, "max_tokens");
+    BAD_SUBMIT(d->submit.n_tokens += 2, "max_tokens");
+    BAD_SUBMIT(d->tokens[3] = FAKE_VOCAB, "tokens[3]");
+    BAD_SUBMIT((d->submit.n_stop_tokens = 1, d->stop_tokens[0] = UINT32_MAX), "stop_tokens[0]");
+    BAD_SUBMIT(d->submit.n_stop_tokens = 65, "number of stop_tokens");
+    BAD_SUBMIT(d->submit.top_logprobs = 1, "top_logprobs");
+    BAD_SUBMIT((d->submit.logprobs = true, d->submit.top_logprobs = 21), "top_logprobs");
+    BAD_SUBMIT(d->spans[0].rows = 0, "spans[0]");
+    BAD_SUBMIT(d->spans[0].rows = 11, "spans[1]");
+    BAD_SUBMIT(d->spans[1].rows = 11, "spans[1]");
+    BAD_SUBMIT(d->spans[1].rows = UINT32_MAX, "spans[1]");
+    BAD_SUBMIT(d->sampling.temperature = NAN, "temperature");
+    BAD_SUBMIT(d->sampling.temperature = INFINITY, "temperature");
+    BAD_SUBMIT(d->sampling.top_p = 0, "top_p");
+    BAD_SUBMIT(d->sampling.min_p = 1.5F, "min_p");
+    BAD_SUBMIT(d->sampling.repetition_penalty = 0, "repetition_penalty");
+    BAD_SUBMIT(d->sampling.presence_penalty = -3, "presence_penalty");
+    BAD_SUBMIT(d->sampling.frequency_penalty = 3, "frequency_penalty");
+    BAD_SUBMIT(d->sampling.n_bias_tokens = 1, "bias_values");
+    BAD_SUBMIT(d->sampling.n_bias_tokens = 301, "number of bias_tokens");
+    BAD_SUBMIT(d->sampling.n_bias_tokens = d->sampling.n_bias_values = 2, "twice");
+    BAD_SUBMIT((d->sampling.n_bias_tokens = d->sampling.n_bias_values = 1, d->bias_values[0] = NAN),
+               "bias_values");
+    BAD_SUBMIT((d->sampling.n_bias_tokens = d->sampling.n_bias_values = 1, d->bias_tokens[0] = 40),
+               "bias_tokens[0]");
+}
+
+static Pb__Rows awaited_rows(struct bench *b, uint32_t n) {
+    submit(b, picture(b, 0, 0, 2));
+    assert_string_equal(plan(b), "");
+    return draft_rows(&b->drafts[0], 0, 0, n, DTYPE_F32);
+}
+
+#define BAD_ROWS(n, change, cause)                                                                 \
+    (rows = awaited_rows(b, n), (change), deliver(b, rows), assert_invalid(b, cause))
+
+static void wrong_rows_end_their_request(void **state) {
+    struct bench *b = *state;
+    b->config.row_bytes = 1;
+    Pb__Rows rows;
+    BAD_ROWS(10, rows.span = 1, "not asked for");
+    BAD_ROWS(10, rows.span = 2, "not asked for");
+    BAD_ROWS(10, rows.type = 7, "type");
+    BAD_ROWS(10, rows.rows.len--, "whole rows");
+    BAD_ROWS(10, rows.rows.len = 0, "whole rows");
+    BAD_ROWS(5, rows.first_row = 5, "from 5");
+    BAD_ROWS(11, rows.first_row = 0, "11 rows");
+    BAD_ROWS(10, send_tile(b, 0, 0), "10 of its 10");
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(decodes_go_first_and_prefill_fills_the_rest),
+        TEST(the_oldest_runnable_advances_under_any_budget),
+        TEST(a_small_chunk_waits_briefly_for_more_rows),
+        TEST(the_next_step_is_launched_late_unless_it_is_full),
+        TEST(rows_are_asked_for_oldest_first_within_the_budget),
+        TEST(the_newest_is_preempted_and_stays_out_until_there_is_room),
+        TEST(a_paused_sequence_is_preempted_before_a_newer_one),
+        TEST(a_stalled_sequence_gives_up_its_slot_and_later_fails),
+        TEST(priority_overtakes_and_size_does_not),
+        TEST(a_full_or_draining_worker_refuses),
+        TEST(a_wrong_submit_names_its_field),
+        TEST(wrong_rows_end_their_request),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
