@@ -22,6 +22,12 @@ static inline HOST_AND_DEVICE float rng_unit(uint64_t bits) {
     return ((float)(uint32_t)(bits >> 41) + 0.5F) / 8388608.0F;
 }
 
+/* The float at `index` of a uniform stream with this mean and standard deviation. */
+static inline HOST_AND_DEVICE float rng_uniform(uint64_t seed, uint64_t index, float mean,
+                                                float std) {
+    return mean + (rng_unit(rng_at(seed, index)) - 0.5F) * (3.4641016F * std);
+}
+
 struct rng {
     uint64_t seed, index;
 };

@@ -1,0 +1,215 @@
+#include "lib/checkpoint/safetensors.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "lib/base/file.h"
+#include "lib/base/json.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+
+#define INDEX_FILE "model.safetensors.index.json"
+
+enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
+
+struct mapping {
+    char *data;
+    size_t size;
+};
+
+struct safetensors {
+    struct mapping *maps;
+    size_t n_maps, maps_capacity;
+    struct stored_tensor *tensors; /* sorted by name */
+    size_t n_tensors, tensors_capacity;
+};
+
+static enum status map_file(const char *path, struct mapping *out, struct error *err) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return error_set(err, errno == ENOENT ? ST_NOT_FOUND : ST_IO, "%s", strerror(errno));
+    struct stat info;
+    enum status status = ST_OK;
+    if (fstat(fd, &info) != 0 || info.st_size < 8) {
+        status = error_set(err, ST_INVALID, "too short to be a safetensors file");
+    } else {
+        out->size = (size_t)info.st_size;
+        out->data = mmap(NULL, out->size, PROT_READ, MAP_PRIVATE, fd, 0);
+        if (out->data == MAP_FAILED)
+            status = error_set(err, ST_IO, "cannot map it: %s", strerror(errno));
+    }
+    close(fd);
+    return status;
+}
+
+static bool read_size(const json_t *array, size_t i, uint64_t *out) {
+    const json_t *value = json_array_get(array, i);
+    *out = (uint64_t)json_integer_value(value);
+    return json_is_integer(value) && json_integer_value(value) >= 0;
+}
+
+static bool read_shape(const json_t *dims, struct shape *shape, uint64_t *count) {
+    if (!json_is_array(dims) || json_array_size(dims) > SHAPE_MAX_RANK)
+        return false;
+    shape->rank = (uint32_t)json_array_size(dims);
+    *count = 1;
+    for (uint32_t i = 0; i < shape->rank; i++)
+        if (!read_size(dims, i, &shape->dims[i]) ||
+            __builtin_mul_overflow(*count, shape->dims[i], count))
+            return false;
+    return true;
+}
+
+static enum status read_entry(const json_t *entry, struct mapping body, struct stored_tensor *t,
+                              struct error *err) {
+    static const char *const type_names[] = {
+        [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16"};
+    const char *type = json_string_value(json_object_get(entry, "dtype"));
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    uint64_t count, begin, end;
+    if (!type || !read_shape(json_object_get(entry, "shape"), &t->shape, &count) ||
+        !read_size(offsets, 0, &begin) || !read_size(offsets, 1, &end) || begin > end)
+        return error_set(err, ST_INVALID, "needs a valid dtype, shape and data_offsets");
+    if (end > body.size)
+        return error_set(err, ST_INVALID, "lies past the end of the file, which is cut short");
+    snprintf(t->type_name, sizeof t->type_name, "%s", type);
+    for (size_t i = 0; i < COUNT_OF(type_names); i++) {
+        if (strcmp(type, type_names[i]) != 0)
+            continue;
+        t->type = (enum dtype)i;
+        t->data = body.data + begin;
+        if (count > end - begin || count * dtype_size(t->type) != end - begin)
+            return error_set(err, ST_INVALID, "its size in bytes does not match its shape");
+    }
+    return ST_OK;
+}
+
+static enum status read_header(struct safetensors *s, struct mapping file, struct error *err) {
+    uint64_t len;
+    memcpy(&len, file.data, sizeof len);
+    len = le64toh(len);
+    if (len > MAX_HEADER_BYTES || len > file.size - sizeof len)
+        return error_set(err, ST_INVALID,
+                         "not a whole safetensors file (is it a Git LFS pointer?)");
+    json_error_t why;
+    json_t *header = json_loadb(file.data + sizeof len, len, JSON_REJECT_DUPLICATES, &why);
+    if (!json_is_object(header)) {
+        error_set(err, ST_INVALID, "broken header: %s", header ? "not an object" : why.text);
+        json_decref(header);
+        return ST_INVALID;
+    }
+    struct mapping body = {file.data + sizeof len + len, file.size - sizeof len - len};
+    enum status status = ST_OK;
+    const char *name;
+    json_t *entry;
+    json_object_foreach(header, name, entry) {
+        if (status != ST_OK || strcmp(name, "__metadata__") == 0)
+            continue;
+        s->tensors = xgrow(s->tensors, &s->tensors_capacity, s->n_tensors + 1, sizeof *s->tensors);
+        struct stored_tensor *t = &s->tensors[s->n_tensors++];
+        *t = (struct stored_tensor){.name = xstrdup(name)};
+        if (read_entry(entry, body, t, err) != ST_OK)
+            status = error_prefix(err, "tensor %s", name);
+    }
+    json_decref(header);
+    return status;
+}
+
+static enum status add_file(struct safetensors *s, const char *dir, const char *name,
+                            struct error *err) {
+    char *path = xasprintf("%s/%s", dir, name);
+    struct mapping file = {0};
+    enum status status = map_file(path, &file, err);
+    if (status == ST_OK && file.data) {
+        s->maps = xgrow(s->maps, &s->maps_capacity, s->n_maps + 1, sizeof *s->maps);
+        s->maps[s->n_maps++] = file;
+        status = read_header(s, file, err);
+    }
+    if (status != ST_OK)
+        error_prefix(err, "%s", path);
+    free(path);
+    return status;
+}
+
+static enum status add_shards(struct safetensors *s, const char *dir, struct error *err) {
+    json_t *index;
+    TRY(json_read_file(dir, INDEX_FILE, &index, err));
+    json_t *seen = json_object();
+    enum status status = ST_OK;
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, value) {
+        const char *shard = json_string_value(value);
+        if (!shard || strchr(shard, '/')) {
+            status = error_set(err, ST_INVALID, INDEX_FILE ": %s needs a plain file name", tensor);
+        } else if (!json_object_get(seen, shard)) {
+            json_object_set_new(seen, shard, json_true());
+            status = add_file(s, dir, shard, err);
+        }
+        if (status != ST_OK)
+            break;
+    }
+    json_decref(seen);
+    json_decref(index);
+    return status;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const struct stored_tensor *)a)->name, ((const struct stored_tensor *)b)->name);
+}
+
+static enum status add_all(struct safetensors *s, const char *dir, struct error *err) {
+    TRY(file_exists(dir, INDEX_FILE) ? add_shards(s, dir, err)
+                                     : add_file(s, dir, "model.safetensors", err));
+    if (!s->tensors)
+        return error_set(err, ST_INVALID, "the checkpoint in %s holds no tensors", dir);
+    qsort(s->tensors, s->n_tensors, sizeof *s->tensors, by_name);
+    for (size_t i = 1; i < s->n_tensors; i++)
+        if (by_name(&s->tensors[i - 1], &s->tensors[i]) == 0)
+            return error_set(err, ST_INVALID, "tensor %s is in two files", s->tensors[i].name);
+    return ST_OK;
+}
+
+struct safetensors *safetensors_open(const char *dir, struct error *err) {
+    struct safetensors *s = xcalloc(1, sizeof *s);
+    if (add_all(s, dir, err) == ST_OK)
+        return s;
+    safetensors_close(s);
+    return NULL;
+}
+
+void safetensors_close(struct safetensors *s) {
+    if (!s)
+        return;
+    for (size_t i = 0; i < s->n_tensors; i++)
+        free(s->tensors[i].name);
+    for (size_t i = 0; i < s->n_maps; i++)
+        munmap(s->maps[i].data, s->maps[i].size);
+    free(s->tensors);
+    free(s->maps);
+    free(s);
+}
+
+struct stored_tensor *safetensors_find(const struct safetensors *s, const char *name) {
+    struct stored_tensor key = {.name = (char *)name};
+    return bsearch(&key, s->tensors, s->n_tensors, sizeof key, by_name);
+}
+
+void safetensors_skip(struct safetensors *s, const char *start) {
+    size_t len = strlen(start);
+    for (size_t i = 0; i < s->n_tensors; i++)
+        s->tensors[i].used |= strncmp(s->tensors[i].name, start, len) == 0;
+}
+
+const char *safetensors_first_unused(const struct safetensors *s) {
+    for (size_t i = 0; i < s->n_tensors; i++)
+        if (!s->tensors[i].used)
+            return s->tensors[i].name;
+    return NULL;
+}

@@ -1,0 +1,35 @@
+/* safetensors.h: the tensors of a checkpoint folder, mapped read-only. Every offset and size is
+ * checked at open. What it returns lives until close. One thread. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "lib/base/dtype.h"
+#include "lib/base/error.h"
+
+enum { SHAPE_MAX_RANK = 8 };
+
+struct shape {
+    uint32_t rank;
+    uint64_t dims[SHAPE_MAX_RANK]; /* zero past the rank */
+};
+
+struct stored_tensor {
+    char *name;
+    char type_name[16];
+    enum dtype type;
+    const char *data; /* not aligned; NULL if the type is not one of enum dtype */
+    struct shape shape;
+    bool used; /* for the reader to set */
+};
+
+struct safetensors;
+
+/* Follows model.safetensors.index.json, or else opens model.safetensors. NULL on failure. */
+struct safetensors *safetensors_open(const char *dir, struct error *err);
+void safetensors_close(struct safetensors *s); /* accepts NULL */
+
+struct stored_tensor *safetensors_find(const struct safetensors *s, const char *name); /* or NULL */
+/* Marks as used every tensor whose name starts with this. */
+void safetensors_skip(struct safetensors *s, const char *start);
+const char *safetensors_first_unused(const struct safetensors *s); /* or NULL */

@@ -1,0 +1,38 @@
+#include "lib/checkpoint/settings.h"
+
+#include <string.h>
+
+#include "lib/base/buf.h"
+
+uint32_t setting_count(const struct fields *f, const char *key, uint32_t max, uint32_t fallback) {
+    return (uint32_t)fields_int(f, key, 1, max, fallback);
+}
+
+uint32_t setting_width(const struct fields *f, const char *key, uint32_t max, uint32_t fallback) {
+    uint32_t width = setting_count(f, key, max, fallback);
+    if (width % 8 || width > max)
+        fields_fail(f, key, "is %u; only multiples of 8 up to %u are supported", width, max);
+    return width;
+}
+
+int setting_choice(const struct fields *f, const char *key, const char *const *choices) {
+    const char *value = fields_string(f, key, choices[0]);
+    for (int i = 0; choices[i]; i++)
+        if (strcmp(value, choices[i]) == 0)
+            return i;
+    struct buf list = {0};
+    for (int i = 0; choices[i]; i++)
+        buf_printf(&list, "%s%s", i ? ", " : "", choices[i]);
+    fields_fail(f, key, "is '%s', which is not supported (supported: %s)", value, list.data);
+    buf_free(&list);
+    return 0;
+}
+
+void setting_only(const struct fields *f, const char *key, const char *supported) {
+    setting_choice(f, key, (const char *const[]){supported, NULL});
+}
+
+void setting_off(const struct fields *f, const char *key) {
+    if (fields_bool(f, key, false))
+        fields_fail(f, key, "is true, which is not supported");
+}

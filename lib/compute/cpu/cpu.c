@@ -1,0 +1,78 @@
+#include "lib/compute/cpu/cpu.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/base/mem.h"
+#include "lib/compute/cpu/kernels.h"
+
+static void cpu_close(struct device *d) {
+    team_free(cpu_team(d));
+    free(d);
+}
+
+/* calloc leaves a large block untouched, so KV pages cost nothing until they are used. */
+static void *cpu_alloc(struct device *d, size_t bytes, bool host) {
+    (void)d, (void)host;
+    return calloc(bytes, 1);
+}
+
+static void cpu_release(struct device *d, void *memory, bool host) {
+    (void)d, (void)host;
+    free(memory);
+}
+
+static void cpu_copy(struct device *d, void *to, const void *from, size_t bytes) {
+    (void)d;
+    memcpy(to, from, bytes);
+}
+
+static void cpu_fence(struct device *d, uint32_t fence) {
+    (void)d, (void)fence;
+}
+
+static bool cpu_fence_passed(struct device *d, uint32_t fence) {
+    (void)d, (void)fence;
+    return true;
+}
+
+static bool cpu_takes_head_dim(uint32_t dim) {
+    return dim % 8 == 0 && dim <= CPU_MAX_HEAD_DIM;
+}
+
+static const struct ops cpu_ops = {
+    .close = cpu_close,
+    .alloc = cpu_alloc,
+    .release = cpu_release,
+    .upload = cpu_copy,
+    .download = cpu_copy,
+    .fence_set = cpu_fence,
+    .fence_passed = cpu_fence_passed,
+    .fence_wait = cpu_fence,
+    .takes_head_dim = cpu_takes_head_dim,
+    .experts_scratch = cpu_experts_scratch,
+    .fill_random = cpu_fill_random,
+    .embed = cpu_embed,
+    .patchify = cpu_patchify,
+    .norm = cpu_norm,
+    .linear = cpu_linear,
+    .rope_store = cpu_rope_store,
+    .attention = cpu_attention,
+    .experts = cpu_experts,
+    .feed = cpu_feed,
+    .sample = cpu_sample,
+};
+
+struct device *cpu_open(uint32_t threads) {
+    cpu_set_t cores;
+    if (!threads)
+        threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (uint32_t)CPU_COUNT(&cores) : 1;
+    struct cpu_device *cpu = xcalloc(1, sizeof *cpu);
+    cpu->base.op = &cpu_ops;
+    cpu->base.act = DTYPE_F32;
+    cpu->team = team_new(threads);
+    snprintf(cpu->base.name, sizeof cpu->base.name, "cpu (%u thread%s)", threads,
+             threads == 1 ? "" : "s");
+    return &cpu->base;
+}

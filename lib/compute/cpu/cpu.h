@@ -1,0 +1,8 @@
+/* cpu.h: the CPU backend: float32 arithmetic on the stored weights. It is the default without a
+ * GPU, and the oracle for every CUDA kernel. Ops have finished when they return. */
+#pragma once
+
+#include "lib/compute/ops.h"
+
+/* With 0 threads, one for each core that the process may use. Never fails. */
+struct device *cpu_open(uint32_t threads);

@@ -1,0 +1,28 @@
+/* kernels.h: what the CPU backend's files share. lib/compute/ops.h specifies each op. */
+#pragma once
+
+#include "lib/compute/cpu/team.h"
+#include "lib/compute/ops.h"
+
+enum { CPU_MAX_HEAD_DIM = 256 };
+
+struct cpu_device {
+    struct device base;
+    struct team *team;
+};
+
+static inline struct team *cpu_team(struct device *d) {
+    return ((struct cpu_device *)d)->team;
+}
+
+void cpu_fill_random(struct device *d, struct tensor t, uint64_t seed, float mean, float std);
+void cpu_embed(struct device *d, const struct embed_op *op);
+void cpu_patchify(struct device *d, const struct patchify_op *op);
+void cpu_norm(struct device *d, const struct norm_op *op);
+void cpu_rope_store(struct device *d, const struct rope_store_op *op);
+void cpu_linear(struct device *d, const struct linear_op *op);
+void cpu_attention(struct device *d, const struct attention_op *op);
+size_t cpu_experts_scratch(const struct experts *experts, uint32_t max_rows);
+void cpu_experts(struct device *d, const struct experts_op *op);
+void cpu_feed(struct device *d, const struct feed_op *op);
+void cpu_sample(struct device *d, const struct sample_op *op);

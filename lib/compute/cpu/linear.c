@@ -1,0 +1,72 @@
+/* A task is one panel of weight rows against one block of input rows. A gated panel holds eight
+ * gate rows and their eight up rows, so the activation needs no second pass. */
+#include "lib/base/macros.h"
+#include "lib/compute/cpu/kernels.h"
+#include "lib/compute/cpu/matmul.h"
+#include "lib/compute/cpu/simd.h"
+
+enum { BLOCK_ROWS = 192 };
+
+static uint32_t panel_outputs(const struct linear_op *op) {
+    return activation_is_gated(op->act) ? LANES : PANEL;
+}
+
+/* The row of w behind a panel's column. Past the edge it repeats the last, and is not stored. */
+static uint32_t weight_row(const struct linear_op *op, uint32_t first, uint32_t column) {
+    uint32_t row = MIN(first + column % panel_outputs(op), op->y.cols - 1);
+    bool second_half = op->act == (column < LANES ? ACT_SWIGLU_GATE_LAST : ACT_SWIGLU);
+    return second_half ? op->y.cols + row : row;
+}
+
+/* x times the sigmoid of z. */
+INLINE f32x8 gate(f32x8 x, f32x8 z) {
+    return x / (exp8(-z) + 1.0F);
+}
+
+INLINE f32x8 gelu_tanh(f32x8 x) {
+    return gate(x, (x + x * x * x * 0.044715F) * 1.5957691216F);
+}
+
+INLINE void finish_row(const struct linear_op *op, float *sums, const float *bias, float *y,
+                       uint32_t n) {
+    float scale = op->scale != 0 ? op->scale : 1;
+    f32x8 low = load8(sums) * scale + load8(bias);
+    f32x8 high = load8(sums + LANES) * scale + load8(bias + LANES);
+    if (activation_is_gated(op->act)) {
+        low = gate(low, low) * high;
+    } else if (op->act == ACT_GELU_TANH) {
+        low = gelu_tanh(low);
+        high = gelu_tanh(high);
+    }
+    store8(sums, low);
+    store8(sums + LANES, high);
+    for (uint32_t j = 0; j < n; j++)
+        y[j] = op->accumulate ? y[j] + sums[j] : sums[j];
+}
+
+VECTORISED static void linear_task(const void *context, uint32_t index) {
+    const struct linear_op *op = context;
+    uint32_t outputs = panel_outputs(op), panels = CEIL_DIV(op->y.cols, outputs);
+    uint32_t col = index % panels * outputs, row = index / panels * BLOCK_ROWS;
+    uint32_t m = MIN(op->y.rows - row, (uint32_t)BLOCK_ROWS);
+
+    const void *w[PANEL];
+    float bias[PANEL];
+    for (uint32_t j = 0; j < PANEL; j++) {
+        uint32_t r = weight_row(op, col, j);
+        w[j] = tensor_row(op->w, r);
+        bias[j] = op->bias.data ? ((const float *)op->bias.data)[r] : 0;
+    }
+    _Alignas(64) float sums[BLOCK_ROWS][PANEL];
+    matmul_rows((struct floats){sums[0], PANEL},
+                (struct floats){tensor_row(op->x, row), op->x.stride}, m, w, op->w.type,
+                op->x.cols);
+    for (uint32_t i = 0; i < m; i++)
+        finish_row(op, sums[i], bias, (float *)tensor_row(op->y, row + i) + col,
+                   MIN(outputs, op->y.cols - col));
+}
+
+void cpu_linear(struct device *d, const struct linear_op *op) {
+    uint32_t tasks = CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(op->y.rows, BLOCK_ROWS);
+    team_run(cpu_team(d), linear_task, op, tasks, (uint64_t)op->y.rows * op->w.rows * op->x.cols);
+}

@@ -1,0 +1,37 @@
+/* weights.h: brings a checkpoint's tensors onto a device, strictly, or makes up seeded ones.
+ *
+ * The first missing or misshapen tensor is kept and later calls do nothing, so a model asks for
+ * everything and checks once, with weights_close. The device owns what is loaded. One thread. */
+#pragma once
+
+#include "lib/checkpoint/checkpoint.h"
+#include "lib/compute/device.h"
+
+struct weights;
+
+/* With `dummy`, or on a counting device, no file is read. NULL on failure. */
+struct weights *weights_open(const struct checkpoint *ckpt, struct device *d, bool dummy,
+                             struct error *err);
+/* Frees w, and reports the first failure, or else a tensor that was neither read nor skipped. */
+enum status weights_close(struct weights *w, struct error *err);
+
+/* Sets the prefix of the names that follow. */
+void weights_scope(struct weights *w, const char *fmt, ...) __attribute__((format(printf, 2, 3)));
+bool weights_has(const struct weights *w, const char *name);
+/* Knowingly leaves unread every tensor whose name starts with this. */
+void weights_skip(struct weights *w, const char *start);
+
+struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
+/* A convolution's [rows, 3, patch, patch] as a matrix, padded with zeros to a multiple of 8. */
+struct tensor weights_patch_matrix(struct weights *w, const char *name, uint32_t rows,
+                                   uint32_t patch);
+/* Reads "<name>.weight", and "<name>.bias" if asked. */
+struct norm weights_norm(struct weights *w, const char *name, uint32_t n, enum norm_kind kind,
+                         float eps, bool bias);
+
+/* For tensors that are joined at load: room in the type that suits `like`, to be filled by parts.
+ */
+struct tensor weights_room(struct weights *w, const char *like, uint32_t rows, uint32_t cols);
+struct tensor weights_bias_room(struct weights *w, uint32_t n);
+void weights_fill_matrix(struct weights *w, const char *name, struct tensor part);
+void weights_fill_bias(struct weights *w, const char *name, struct tensor part);

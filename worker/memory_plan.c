@@ -1,0 +1,66 @@
+#include "worker/memory_plan.h"
+
+#include "lib/base/macros.h"
+#include "lib/compute/device.h"
+#include "worker/kv_plan.h"
+
+#define CPU_KV_BYTES (UINT64_C(2) << 30)
+
+enum {
+    MAX_PAGES = INT32_MAX / KV_PAGE_TOKENS,
+    SHORT_CHAT_TOKENS = 128, /* a default max_seqs leaves each sequence at least this many */
+};
+
+static enum status kv_budget(const struct runner_config *config, const struct memory_facts *f,
+                             uint64_t *bytes, struct error *err) {
+    *bytes = config->kv_bytes ? config->kv_bytes : CPU_KV_BYTES;
+    if (config->kv_bytes || !f->is_gpu)
+        return ST_OK;
+    uint64_t share = (uint64_t)((double)f->total * config->gpu_share);
+    uint64_t taken = config->gpu_reserved + GPU_PROCESS_BYTES + f->allocated;
+    if (taken >= share)
+        return error_set(err, ST_NO_MEMORY,
+                         "--gpu-memory-utilization gives %.0f MiB, but weights, scratch and "
+                         "encoders take %.0f MiB; raise it, or lower --max-num-batched-tokens",
+                         mebibytes(share), mebibytes(taken));
+    *bytes = share - taken;
+    return ST_OK;
+}
+
+enum status memory_plan(const struct runner_config *config, const struct memory_facts *facts,
+                        struct runner_info *info, struct error *err) {
+    if (config->max_model_len > facts->max_positions)
+        return error_set(err, ST_INVALID, "--max-model-len is %u, but the model has %u positions",
+                         config->max_model_len, facts->max_positions);
+    uint32_t wanted = config->max_model_len ? config->max_model_len : facts->max_positions;
+    uint32_t chunk = info->max_batched_tokens;
+
+    uint64_t pages = config->kv_pages, bytes;
+    if (!pages) {
+        TRY(kv_budget(config, facts, &bytes, err));
+        pages = MIN(bytes / facts->page_bytes,
+                    info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk));
+    }
+    info->kv_pages = (uint32_t)MIN(pages, (uint64_t)MAX_PAGES);
+    bytes = info->kv_pages * facts->page_bytes;
+    if (facts->is_gpu && bytes > facts->available)
+        return error_set(err, ST_NO_MEMORY,
+                         "the KV cache needs %.0f MiB, but only %.0f MiB of the GPU are free; stop "
+                         "what else uses it, or lower --gpu-memory-utilization",
+                         mebibytes(bytes), mebibytes(facts->available));
+
+    info->max_model_len = kv_plan_longest(&info->kv, info->kv_pages, chunk, wanted);
+    if (info->max_model_len < MAX(config->max_model_len, 2))
+        return error_set(err, ST_NO_MEMORY,
+                         "the KV cache (%u pages) holds a sequence of only %u tokens; lower "
+                         "--max-model-len, or raise %s",
+                         info->kv_pages, info->max_model_len,
+                         config->kv_pages                     ? "--num-gpu-blocks-override"
+                         : config->kv_bytes || !facts->is_gpu ? "--kv-cache-memory-bytes"
+                                                              : "--gpu-memory-utilization");
+    if (!config->max_seqs) {
+        uint64_t each = kv_plan_pages(&info->kv, MIN(wanted, (uint32_t)SHORT_CHAT_TOKENS), chunk);
+        info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(info->kv_pages / each, 1));
+    }
+    return ST_OK;
+}

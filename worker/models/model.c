@@ -1,0 +1,39 @@
+#include "worker/models/model.h"
+
+#include <stdlib.h>
+
+#include "lib/base/macros.h"
+
+static const struct {
+    const char *model_type;
+    struct model *(*load)(const struct model_source *src);
+} families[] = {
+    {"cohere2_vision", command_a_load},
+    {"idefics3", smolvlm_load},
+    {"smolvlm", smolvlm_load},
+    {"llama", llama_load},
+};
+
+struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool dummy,
+                         uint32_t max_tokens, struct error *err) {
+    size_t family = 0;
+    while (family < COUNT_OF(families) &&
+           strcmp(families[family].model_type, ckpt->model_type) != 0)
+        family++;
+    if (family == COUNT_OF(families)) {
+        error_set(err, ST_INVALID, "model_type '%s' is not supported", ckpt->model_type);
+        return NULL;
+    }
+    struct weights *weights = weights_open(ckpt, d, dummy, err);
+    if (!weights)
+        return NULL;
+    struct error setting = {0};
+    struct model *m = families[family].load(
+        &(struct model_source){{ckpt->config, &setting, "config.json: "}, weights, d, max_tokens});
+    if (weights_close(weights, err) == ST_OK && setting.code == ST_OK)
+        return m;
+    if (setting.code != ST_OK)
+        *err = setting;
+    free(m);
+    return NULL;
+}
