@@ -6,16 +6,25 @@
 #include "lib/base/macros.h"
 #include "lib/text/jinja/print.h"
 
+/* Whether x has a spelling with this many decimals, which is then in `text`. */
+static bool spell_exactly(double x, int decimals, char text[48]) {
+    snprintf(text, 48, "%.*e", decimals, x);
+    /* A power of two owns more room above than below, so the next number up may do instead. */
+    char *last = strchr(text, 'e') - 1;
+    if (fabs(strtod(text, NULL)) < fabs(x) && *last != '9')
+        ++*last;
+    return strtod(text, NULL) == x;
+}
+
 void write_float(struct vm *vm, double x) {
     if (!isfinite(x)) {
         vm_puts(vm, isnan(x) ? "nan" : x < 0 ? "-inf" : "inf");
         return;
     }
     char text[48];
-    int decimals = -1;
-    do
-        snprintf(text, sizeof text, "%.*e", ++decimals, x);
-    while (strtod(text, NULL) != x);
+    int decimals = 0;
+    while (!spell_exactly(x, decimals, text))
+        decimals++;
     vm_spend(vm, 8 * (size_t)decimals);
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)

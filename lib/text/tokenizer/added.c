@@ -54,12 +54,13 @@ static const struct added_token *longest_at(const struct added_set *set, struct 
     return found;
 }
 
-/* Letters, marks, decimal and letter numbers, connectors, and the two joiners. */
+/* Letters, marks, decimal and letter numbers, connectors, the two joiners, enclosed letters. */
 static bool is_word_char(uint32_t c) {
     utf8proc_category_t category = utf8proc_category((int32_t)c);
     return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC || c == 0x200C || c == 0x200D ||
-           (c >= 0x24B6 && c <= 0x24E9);
+           (c >= 0x24B6 && c <= 0x24E9) ||
+           (c >= 0x1F130 && c <= 0x1F189 && (c - 0x1F130) % 32 < 26);
 }
 
 static bool stands_alone(struct span text, size_t begin, size_t end) {

@@ -21,9 +21,9 @@ static void read_added_token(struct tokenizer *tok, const struct fields *f) {
         return;
     json_object_set_new(tok->added_ids, spelling.text, json_integer(token.id));
     struct marked scratch[2] = {0};
-    decoding_add(tok, token.id, spelling, token.special);
     if (normalized)
         spelling = normalizer_apply(&tok->normalizer, spelling, scratch);
+    decoding_add(tok, token.id, spelling, token.special);
     added_insert(normalized ? &tok->added_normalized : &tok->added_raw, spelling, token);
     marked_free(&scratch[0]);
     marked_free(&scratch[1]);
