@@ -168,7 +168,7 @@ TINY: dict[str, Shape] = {
         Text(layers=4, hidden=64, heads=4, kv_heads=2, head_dim=64, mlp=32, theta=50000.0),
         Tower(layers=2, width=144, heads=2, mlp=88, tile=32, patch=4, fold=2),
         experts=8,
-        top_k=4,
+        top_k=6,
         shared=2,
         window=24,
         projector=96,
@@ -242,6 +242,8 @@ def seeded_model(blueprint: Blueprint, device: str = "cpu", seed: int = 0) -> An
             weight.normal_(1, 0.2, generator=generator)
         elif "position_embedding" in name:
             weight.normal_(0, 0.3, generator=generator)
+        elif "embed_tokens" in name and weight is not model.lm_head.weight:
+            weight.normal_(0, 2, generator=generator)  # steadies a deep stack
         else:
             inputs = weight[0].numel() if "patch_embedding" in name else weight.shape[-1]
             gain = next((g for part, g in GAINS.items() if f".{part}" in f".{name}"), 1.0)
@@ -269,6 +271,8 @@ def write_seeded(
     """Returns the model, in float32 on `device`, and its processor."""
     blueprint = shape.blueprint()
     model = seeded_model(blueprint, device)
+    # With tied embeddings and gains of one sign, each token would mostly predict itself.
+    model.get_decoder().norm.weight.data[::2] *= -1
     save(blueprint, model, folder, dtype)
     return model, blueprint.processor
 

@@ -1,0 +1,89 @@
+/* plan MODEL: reads one chat as JSON from standard input, with `messages`, `images` (paths) and
+ * optionally `tools`, `chat_template_kwargs`, `mm_processor_kwargs` and `continue_final_message`.
+ * Writes a line of JSON with its `tokens` and `spans`, and then the pixels of every tile. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/base/file.h"
+#include "lib/base/mem.h"
+#include "router/prompt/prompt.h"
+
+static struct error err;
+
+static void require(bool ok) {
+    if (!ok) {
+        fprintf(stderr, "%s\n", err.text);
+        exit(1);
+    }
+}
+
+static struct image_file *read_images(const json_t *paths) {
+    struct image_file *files = xcalloc(json_array_size(paths) + 1, sizeof *files);
+    for (size_t i = 0; i < json_array_size(paths); i++) {
+        struct buf bytes = {0};
+        require(file_read(json_string_value(json_array_get(paths, i)), &bytes, &err) == ST_OK);
+        files[i] = (struct image_file){(const uint8_t *)bytes.data, bytes.len};
+    }
+    return files;
+}
+
+static void write_plan(const struct prompt *prompt) {
+    printf("{\"tokens\": [");
+    for (uint32_t i = 0; i < prompt->n_tokens; i++)
+        printf("%s%u", i ? "," : "", prompt->tokens[i]);
+    printf("], \"spans\": [");
+    for (uint32_t i = 0; i < prompt->n_spans; i++)
+        printf("%s[%u,%u]", i ? "," : "", prompt->spans[i].start, prompt->spans[i].rows);
+    printf("]}\n");
+}
+
+static void write_tiles(const struct prompt_picture *picture, struct image_file file) {
+    struct image *tiles = xcalloc(picture->n_spans, sizeof *tiles);
+    require(tiling_cut(&picture->tiling, file, tiles, &err) == ST_OK);
+    for (uint32_t i = 0; i < picture->n_spans; i++) {
+        fwrite(tiles[i].pixels, 1, image_bytes(tiles[i].size), stdout);
+        free(tiles[i].pixels);
+    }
+    free(tiles);
+}
+
+static void answer(const struct prompt_builder *builder, const json_t *input) {
+    bool continues = json_is_true(json_object_get(input, "continue_final_message"));
+    struct image_file *files = read_images(json_object_get(input, "images"));
+    struct prompt_request request = {
+        .kind = PROMPT_CHAT,
+        .chat = {json_object_get(input, "messages"), json_object_get(input, "tools"),
+                 json_object_get(input, "chat_template_kwargs"), !continues, continues},
+        .images = files,
+        .n_images = json_array_size(json_object_get(input, "images")),
+        .mm_processor_kwargs = json_object_get(input, "mm_processor_kwargs"),
+        .max_tokens = prompt_builder_model(builder)->max_context,
+        .max_image_pixels = 120000000,
+    };
+    struct prompt prompt;
+    require(prompt_plan(builder, &request, &prompt, &err) == ST_OK);
+    write_plan(&prompt);
+    for (uint32_t i = 0; i < prompt.n_pictures; i++) {
+        write_tiles(&prompt.pictures[i], files[i]);
+        free((void *)files[i].data);
+    }
+    prompt_free(&prompt);
+    free(files);
+}
+
+int main(int argc, char **argv) {
+    json_t *input = argc == 2 ? json_loadf(stdin, JSON_ALLOW_NUL, NULL) : NULL;
+    if (!input) {
+        fputs("usage: plan MODEL < chat.json\n", stderr);
+        return 2;
+    }
+    struct checkpoint ckpt;
+    require(checkpoint_open(&ckpt, argv[1], "main", &err) == ST_OK);
+    struct prompt_builder *builder = prompt_builder_open(&ckpt, &(struct prompt_options){0}, &err);
+    require(builder != NULL);
+    answer(builder, input);
+    prompt_builder_close(builder);
+    checkpoint_close(&ckpt);
+    json_decref(input);
+    return 0;
+}
