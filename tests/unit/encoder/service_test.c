@@ -1,0 +1,144 @@
+/* The encoder's loop on a device that, like a GPU, works while the host goes on. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "encoder/service.h"
+#include "tests/unit/proto/stage.h"
+
+enum { MAX_PATCHES = 6, MAX_TILES = 4, ROW_WIDTH = 2, ROW_BYTES = 2 * ROW_WIDTH };
+
+/* These take the place of encoder/runner.c. A tile is one pixel high, and each pixel is a patch
+ * and gives a row that is filled with its first byte. */
+struct encoder_runner {
+    uint8_t rows[BATCHES_IN_FLIGHT][MAX_PATCHES][ROW_BYTES];
+};
+
+const struct encoder_info *encoder_runner_info(const struct encoder_runner *r) {
+    static const struct encoder_info info = {"fake", ROW_WIDTH, DTYPE_BF16, MAX_PATCHES};
+    (void)r;
+    return &info;
+}
+
+enum status encoder_runner_measure(const struct encoder_runner *r, uint32_t width, uint32_t height,
+                                   struct tile_cost *cost, struct error *err) {
+    (void)r;
+    *cost = (struct tile_cost){width, width};
+    return height == 1 ? ST_OK : error_set(err, ST_INVALID, "too high");
+}
+
+void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, uint32_t n) {
+    uint32_t row = 0;
+    for (uint32_t i = 0; i < n; i++)
+        for (size_t x = 0; x < tiles[i].width; x++)
+            memset(r->rows[stage.launched % BATCHES_IN_FLIGHT][row++], tiles[i].pixels[3 * x],
+                   ROW_BYTES);
+    stage.launched++;
+}
+
+bool encoder_runner_ready(struct encoder_runner *r) {
+    (void)r;
+    return stage.collected < stage.finished;
+}
+
+enum status encoder_runner_collect(struct encoder_runner *r, const void **rows, struct error *err) {
+    *rows = r->rows[stage.collected % BATCHES_IN_FLIGHT];
+    return stage_collect(err);
+}
+
+static enum status run_service(struct member *member, struct error *err) {
+    struct encoder_runner runner;
+    return service_run(&runner, member, err);
+}
+
+static uint8_t shade(uint64_t batch, uint32_t tile) {
+    return (uint8_t)(batch * MAX_TILES + tile);
+}
+
+/* Tile i is i + 1 pixels wide. */
+static void send_batch(uint64_t id, uint32_t n_tiles, uint32_t height, size_t bytes_per_column) {
+    uint8_t pixels[MAX_TILES][6 * MAX_TILES];
+    Pb__Tile tiles[MAX_TILES], *list[MAX_TILES];
+    for (uint32_t i = 0; i < n_tiles; i++) {
+        pb__tile__init(list[i] = &tiles[i]);
+        tiles[i].width = i + 1;
+        tiles[i].height = height;
+        tiles[i].pixels.data = memset(pixels[i], shade(id, i), sizeof pixels[i]);
+        tiles[i].pixels.len = bytes_per_column * (i + 1);
+    }
+    Pb__EncodeBatch batch = PB__ENCODE_BATCH__INIT;
+    batch.batch = id;
+    batch.n_tiles = n_tiles;
+    batch.tiles = list;
+    stage_send(LINK_MESSAGE_OF(ENCODE_BATCH, encode_batch, &batch));
+}
+
+static void expect_rows(uint64_t id, uint32_t n_tiles) {
+    for (uint32_t i = 0; i < n_tiles; i++) {
+        const Pb__EncodedTile *tile = stage_receive(PB__MESSAGE__BODY_ENCODED_TILE)->encoded_tile;
+        uint8_t rows[MAX_TILES * ROW_BYTES];
+        memset(rows, shade(id, i), sizeof rows);
+        assert_true(tile->batch == id && tile->tile == i && tile->type == PB__ROW_TYPE__ROW_BF16);
+        assert_int_equal(tile->rows.len, (i + 1) * ROW_BYTES);
+        assert_memory_equal(tile->rows.data, rows, tile->rows.len);
+    }
+}
+
+static void expect_failure(uint64_t id, const char *cause) {
+    const Pb__EncodeFailed *failed = stage_receive(PB__MESSAGE__BODY_ENCODE_FAILED)->encode_failed;
+    assert_int_equal(failed->batch, id);
+    assert_non_null(strstr(failed->reason, cause));
+}
+
+static void two_batches_run_at_once_and_a_bad_one_fails_alone(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_ENCODER, run_service);
+    for (uint32_t id = 1; id <= 3; id++)
+        send_batch(id, id, 1, 3);
+    send_batch(4, 0, 1, 3);
+    expect_failure(4, "no tiles");
+    send_batch(5, 1, 1, 4);
+    expect_failure(5, "tile 0: 4 bytes are not 1x1");
+    send_batch(6, 1, 2, 6);
+    expect_failure(6, "tile 0: too high");
+    send_batch(7, 4, 1, 3);
+    expect_failure(7, "10 patches");
+    stage_await_launches(2);
+    stage_drain();
+    for (uint32_t id = 1; id <= 3; id++) {
+        stage.finished++;
+        expect_rows(id, id);
+    }
+    stage_close(ST_OK, "drained");
+}
+
+static void the_queue_is_bounded_and_goes_with_its_link(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_ENCODER, run_service);
+    for (uint32_t id = 1; id <= 17; id++)
+        send_batch(id, 1, 1, 3);
+    expect_failure(17, "already has 16 batches");
+    stage_await_launches(2);
+    stage_reconnect();
+    send_batch(20, 2, 1, 3);
+    send_batch(21, 0, 1, 3);
+    expect_failure(21, "no tiles");
+    stage.finished = 3;
+    expect_rows(20, 2);
+
+    stage.broken = true;
+    stage.finished++;
+    send_batch(22, 1, 1, 3);
+    stage_close(ST_DEVICE, "the card is gone");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(two_batches_run_at_once_and_a_bad_one_fails_alone),
+        cmocka_unit_test(the_queue_is_bounded_and_goes_with_its_link),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,142 @@
+/* The engine on a device that, like a GPU, works while the host goes on. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "lib/base/file.h"
+#include "tests/unit/proto/stage.h"
+#include "tests/unit/worker/draft.h"
+#include "worker/engine.h"
+
+/* These take the place of worker/runner.c. */
+struct runner {
+    struct fake_model model;
+    struct sampled sampled[STEPS_IN_FLIGHT][FAKE_MAX_SEQS];
+    float logits[FAKE_MAX_SEQS][FAKE_VOCAB];
+};
+
+const struct runner_info *runner_info(const struct runner *r) {
+    return &r->model.info;
+}
+
+void runner_launch(struct runner *r, const struct step *step) {
+    fake_model_run(&r->model, step, r->sampled[stage.launched % STEPS_IN_FLIGHT]);
+    stage.launched++;
+}
+
+bool runner_ready(struct runner *r) {
+    (void)r;
+    return stage.collected < stage.finished;
+}
+
+enum status runner_collect(struct runner *r, struct step_result *out, struct error *err) {
+    *out = (struct step_result){.sampled = r->sampled[stage.collected % STEPS_IN_FLIGHT],
+                                .logits = r->logits[0]};
+    r->logits[0][0] = (float)stage.collected;
+    return stage_collect(err);
+}
+
+static const char *logits_dir;
+
+static enum status run_engine(struct member *member, struct error *err) {
+    static struct runner runner;
+    runner.model.info = (struct runner_info){"fake",         FAKE_VOCAB,
+                                             FAKE_HIDDEN,    .max_model_len = 100,
+                                             .max_seqs = 2,  .max_batched_tokens = 32,
+                                             .kv_pages = 20, .kv = {.n_groups = 1}};
+    struct worker_options options = {.max_embedding_bytes = 1000,
+                                     .max_queued_seqs = 4,
+                                     .stall_timeout = 600,
+                                     .logits_dir = logits_dir};
+    return engine_run(&runner, member, &options, err);
+}
+
+static void submit(uint64_t request, uint32_t prompt_len, uint32_t max_tokens, char *trace_id) {
+    struct draft d;
+    draft_begin(&d, request, prompt_len, max_tokens);
+    d.submit.trace_id = trace_id;
+    stage_send(LINK_MESSAGE_OF(SUBMIT, submit, &d.submit));
+}
+
+static const Pb__Step *expect_output(uint64_t request, uint32_t index, Pb__Finish finish) {
+    const Pb__Step *step = stage_receive(PB__MESSAGE__BODY_STEP)->step;
+    assert_int_equal(step->n_outputs, 1);
+    assert_int_equal(step->outputs[0]->key->request, request);
+    assert_int_equal(step->outputs[0]->index, index);
+    assert_int_equal(step->outputs[0]->finish, finish);
+    return step;
+}
+
+static void the_host_stays_a_step_ahead_and_answers_meanwhile(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    submit(1, 5, 3, "");
+    stage_await_launches(2);
+    submit(2, 0, 1, "");
+    assert_int_equal(expect_output(2, 0, PB__FINISH__FINISH_INVALID)->load->running, 1);
+    stage_drain();
+    submit(3, 5, 1, "");
+    expect_output(3, 0, PB__FINISH__FINISH_REFUSED);
+    assert_int_equal(stage.collected, 0);
+
+    stage.finished++;
+    expect_output(1, 0, PB__FINISH__FINISH_NONE);
+    stage_await_launches(3);
+    stage.finished += 2;
+    expect_output(1, 1, PB__FINISH__FINISH_NONE);
+    const Pb__Load *load = expect_output(1, 2, PB__FINISH__FINISH_LENGTH)->load;
+    assert_int_equal(load->running + load->waiting + load->kv_pages_used, 0);
+    stage_close(ST_OK, "drained");
+}
+
+static void a_lost_link_cancels_its_work_and_a_lost_device_ends_the_worker(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    submit(1, 5, 50, "");
+    stage_await_launches(2);
+    stage_reconnect();
+    submit(1, 5, 1, "");
+    submit(2, 0, 1, "");
+    assert_int_equal(expect_output(2, 0, PB__FINISH__FINISH_INVALID)->load->running, 0);
+    stage.finished = 3;
+    assert_int_equal(expect_output(1, 0, PB__FINISH__FINISH_LENGTH)->load->steps, 3);
+
+    stage.broken = true;
+    stage.finished++;
+    submit(3, 5, 1, "");
+    stage_close(ST_DEVICE, "the card is gone");
+}
+
+static void logits_go_to_a_file_with_a_safe_name(void **state) {
+    (void)state;
+    logits_dir = stage.dir;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    stage.finished = 2;
+    submit(1, 5, 2, "../a b/c-1");
+    expect_output(1, 0, PB__FINISH__FINISH_NONE);
+    expect_output(1, 1, PB__FINISH__FINISH_LENGTH);
+
+    struct buf file = {0};
+    struct error err;
+    char *path = xasprintf("%s/.._a_b_c-1.f32", stage.dir);
+    assert_int_equal(file_read(path, &file, &err), ST_OK);
+    assert_int_equal(file.len, sizeof(float[2][FAKE_VOCAB]));
+    assert_memory_equal(file.data, ((float[2][FAKE_VOCAB]){{0}, {1}}), file.len);
+    unlink(path);
+    free(path);
+    buf_free(&file);
+    stage_drain();
+    stage_close(ST_OK, "drained");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_host_stays_a_step_ahead_and_answers_meanwhile),
+        cmocka_unit_test(a_lost_link_cancels_its_work_and_a_lost_device_ends_the_worker),
+        cmocka_unit_test(logits_go_to_a_file_with_a_safe_name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
