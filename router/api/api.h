@@ -1,0 +1,48 @@
+/* api.h: the routes, and the state that they share. Loop thread only. */
+#pragma once
+
+#include "router/api/dialect.h"
+#include "router/dispatch/dispatch.h"
+#include "router/runtime/tasks.h"
+
+/* Set the first group of fields and leave the rest zero. */
+struct api {
+    struct service service;
+    struct dispatch *dispatch;
+    /* Apart, so that no request waits to be read behind other people's pictures. */
+    struct task_pool *readers, *cutters;
+    const struct http_server *server;
+    int64_t started; /* Unix time */
+
+    struct metrics metrics;
+    uint32_t n_calls;
+    uint64_t body_bytes;
+    bool draining;    /* new requests are turned away */
+    bool out_of_time; /* and so are those that were still being read */
+};
+
+/* ---- routes.c ---- */
+
+/* The HTTP server's handler; the context is the api. */
+void api_handle(void *context, struct http_exchange *x);
+/* Counts an error and ends the exchange with the JSON in `body`. */
+void api_reply_error(struct api *api, struct http_exchange *x, int status, struct buf *body);
+void api_count_error(struct api *api, int status);
+
+/* ---- call.c ---- */
+
+/* Sees a POST through, from its body to the end of its reply. */
+void call_start(struct api *api, struct http_exchange *x, const char *path,
+                const struct dialect *dialect);
+/* The dispatcher's actions, all but `send`. */
+struct dispatch_actions call_actions(void);
+
+/* ---- status.c: the GET routes, which each write a body and return its status ---- */
+
+int status_live(struct api *api, struct buf *out);
+int status_health(struct api *api, struct buf *out);
+int status_models(struct api *api, struct buf *out);
+int status_cluster(struct api *api, struct buf *out);
+int status_metrics(struct api *api, struct buf *out);
+/* The workers', or the model's own until one has joined. */
+uint32_t status_max_model_len(const struct api *api);

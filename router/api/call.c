@@ -1,0 +1,274 @@
+/* One POST: admitted, read on a thread, dispatched, and written back a token at a time. */
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/log.h"
+#include "lib/base/mem.h"
+#include "router/api/api.h"
+
+enum {
+    SLOW_READER_BYTES = 64 << 10, /* the backlog that pauses a sequence */
+    STATUS_CLIENT_LEFT = 499,     /* in the log only, as nginx has it */
+};
+
+struct call {
+    struct task reading;
+    struct api *api;
+    const char *path;
+    const struct dialect *dialect;
+    struct http_exchange *exchange;
+    const struct http_request *http; /* until the reply starts */
+    size_t body_bytes;
+    uint32_t holders; /* the reply, and each picture being cut */
+    atomic_bool gone; /* also seen by the thread that reads the body */
+
+    struct request request;
+    struct error error; /* of reading */
+    struct job *job;
+    struct reply reply;
+    struct buf whole;
+
+    uint64_t arrived_at, planned_at, first_token_at, last_token_at;
+    struct job_report report;
+    uint32_t queue_us, prefill_us;
+};
+
+struct cutting {
+    struct task task;
+    struct call *call;
+    uint32_t picture;
+    struct cut *cut;
+    enum status status;
+    struct error error;
+    struct image tiles[];
+};
+
+static void release(struct call *c) {
+    if (--c->holders)
+        return;
+    c->api->n_calls--;
+    c->api->body_bytes -= c->body_bytes;
+    request_free(&c->request);
+    buf_free(&c->whole);
+    free(c);
+}
+
+static double ms(uint64_t ns) {
+    return (double)ns / NS_PER_MS;
+}
+
+/* A client's mistake is not quoted, since its message may hold what the client sent. */
+static void log_call(const struct call *c, int status, const struct error *failure) {
+    const struct request *r = &c->request;
+    log_write(status == 500 ? LOG_LEVEL_ERROR : LOG_LEVEL_INFO,
+              "request id=%s route=%s status=%d images=%u tiles=%u prompt_tokens=%u "
+              "output_tokens=%u attempts=%u plan_ms=%.2f preprocess_ms=%.2f tile_queue_ms=%.2f "
+              "encode_ms=%.2f worker_queue_ms=%.2f prefill_ms=%.2f first_token_ms=%.2f "
+              "total_ms=%.2f%s%s",
+              r->id, c->path, status, r->n_images, r->prompt.n_spans, r->prompt.n_tokens,
+              r->answer.n_tokens, c->report.attempts, ms(c->planned_at - c->arrived_at),
+              ms(c->report.preprocess_ns), ms(c->report.tile_queue_ns), ms(c->report.encode_ns),
+              c->queue_us / 1e3, c->prefill_us / 1e3,
+              c->first_token_at ? ms(c->first_token_at - c->arrived_at) : 0,
+              ms(clock_ns() - c->arrived_at), failure ? " error=" : "",
+              failure ? failure->text : "");
+}
+
+/* Ends the exchange with what has been written, or with the failure. */
+static void conclude(struct call *c, const struct error *failure) {
+    int status = failure ? dialect_http_status(failure->code) : 200;
+    if (failure)
+        c->dialect->write_error(&c->reply, failure);
+    if (c->reply.begun) {
+        if (failure)
+            api_count_error(c->api, status);
+        http_stream_end(c->exchange);
+    } else {
+        http_add_header(c->exchange, "x-request-id", c->request.id);
+        if (failure)
+            api_reply_error(c->api, c->exchange, status, &c->whole);
+        else
+            http_reply(c->exchange, status, "application/json", &c->whole);
+    }
+    log_call(c, c->gone ? STATUS_CLIENT_LEFT : status, status >= 429 ? failure : NULL);
+    release(c);
+}
+
+static void write_answer(struct call *c) {
+    if (c->request.stream && !c->reply.begun) {
+        http_add_header(c->exchange, "x-request-id", c->request.id);
+        http_stream_begin(c->exchange, c->dialect->stream_type);
+        c->reply.out = http_stream_buffer(c->exchange);
+    }
+    c->dialect->write(&c->reply);
+    c->reply.begun = c->request.stream;
+    answer_sent(&c->request.answer);
+}
+
+static void count_token(struct call *c, const Pb__Output *output) {
+    struct metrics *m = &c->api->metrics;
+    uint64_t now = clock_ns();
+    m->generation_tokens++;
+    if (c->first_token_at) {
+        metrics_observe(m, STAGE_NEXT_TOKEN, now - c->last_token_at);
+    } else {
+        c->first_token_at = now;
+        c->queue_us = output->queue_us;
+        c->prefill_us = output->prefill_us;
+        m->prompt_tokens += c->request.prompt.n_tokens;
+        metrics_observe(m, STAGE_FIRST_TOKEN, now - c->arrived_at);
+        metrics_observe(m, STAGE_WORKER_QUEUE, c->queue_us * NS_PER_US);
+        metrics_observe(m, STAGE_PREFILL, c->prefill_us * NS_PER_US);
+    }
+    c->last_token_at = now;
+}
+
+static bool on_token(void *owner, const Pb__Output *output) {
+    struct call *c = owner;
+    count_token(c, output);
+    answer_push(&c->request.answer, output);
+    if (c->request.answer.finish)
+        return false;
+    if (c->request.stream) {
+        write_answer(c);
+        http_stream_flush(c->exchange);
+        if (c->reply.out->len > SLOW_READER_BYTES)
+            dispatch_pause(c->api->dispatch, c->job, true);
+    }
+    return true;
+}
+
+static void on_end(void *owner, const struct error *failure) {
+    struct call *c = owner;
+    struct metrics *m = &c->api->metrics;
+    struct answer *answer = &c->request.answer;
+    c->job = NULL;
+    if (c->gone) {
+        m->outcomes[OUTCOME_ABORT]++;
+    } else if (!failure) {
+        answer_close(answer);
+        m->outcomes[answer->finish == FINISH_STOP ? OUTCOME_STOP : OUTCOME_LENGTH]++;
+        metrics_observe(m, STAGE_WHOLE, clock_ns() - c->arrived_at);
+        write_answer(c);
+    }
+    conclude(c, failure);
+}
+
+static void cut_picture(struct task *task) {
+    struct cutting *t = (struct cutting *)task;
+    const struct request *r = &t->call->request;
+    t->status = tiling_cut(&r->prompt.pictures[t->picture].tiling, r->images[t->picture], t->tiles,
+                           &t->error);
+    if (t->status != ST_OK)
+        error_prefix(&t->error, "image %u", t->picture + 1);
+}
+
+static void on_picture_cut(struct task *task) {
+    struct cutting *t = (struct cutting *)task;
+    dispatch_cut_done(t->call->api->dispatch, t->cut, t->status == ST_OK ? t->tiles : NULL,
+                      &t->error, clock_ns());
+    release(t->call);
+    free(t);
+}
+
+static void start_cutting(void *owner, uint32_t picture, struct cut *cut) {
+    struct call *c = owner;
+    uint32_t n_tiles = c->request.prompt.pictures[picture].n_spans;
+    struct cutting *t = xmalloc(sizeof *t + n_tiles * sizeof *t->tiles);
+    *t = (struct cutting){.task = {.run = cut_picture, .finish = on_picture_cut},
+                          .call = c,
+                          .picture = picture,
+                          .cut = cut};
+    c->holders++;
+    task_pool_add(c->api->cutters, &t->task);
+}
+
+struct dispatch_actions call_actions(void) {
+    return (struct dispatch_actions){.cut = start_cutting, .token = on_token, .end = on_end};
+}
+
+static void on_gone(void *context) {
+    struct call *c = context;
+    c->gone = true;
+    if (c->job)
+        dispatch_cancel(c->api->dispatch, c->job, clock_ns());
+}
+
+static void on_drained(void *context) {
+    struct call *c = context;
+    dispatch_pause(c->api->dispatch, c->job, false);
+}
+
+static void read_body(struct task *task) {
+    struct call *c = (struct call *)task;
+    if (!c->gone)
+        c->dialect->read(&c->request, c->http, &c->whole, &c->error);
+    json_decref(c->request.json);
+    c->request.json = NULL;
+}
+
+static enum status check_open(bool closed, struct error *err) {
+    return closed ? error_set(err, ST_UNAVAILABLE, "the router is shutting down") : ST_OK;
+}
+
+static enum status submit(struct call *c) {
+    TRY(check_open(c->api->out_of_time, &c->error));
+    metrics_observe(&c->api->metrics, STAGE_PLAN, c->planned_at - c->arrived_at);
+    struct job_spec spec = {c, &c->request.prompt, &c->request.settings, &c->report};
+    return dispatch_submit(c->api->dispatch, &spec, c->planned_at, &c->job, &c->error);
+}
+
+static void on_body_read(struct task *task) {
+    struct call *c = (struct call *)task;
+    c->planned_at = clock_ns();
+    if (c->error.code == ST_OK && !c->dialect->write)
+        conclude(c, NULL);
+    else if (c->error.code == ST_OK && c->gone)
+        on_end(c, NULL);
+    else if (c->error.code != ST_OK || submit(c) != ST_OK)
+        conclude(c, &c->error);
+}
+
+/* The counts already include this call. */
+static enum status admit(const struct api *api, size_t body_bytes, struct error *err) {
+    const struct router_options *options = api->service.options;
+    TRY(check_open(api->draining, err));
+    if (api->n_calls > options->max_requests)
+        return error_set(err, ST_BUSY, "the router is at --max-requests (%" PRId64 ")",
+                         options->max_requests);
+    if (api->body_bytes > (uint64_t)options->body_memory)
+        return error_set(
+            err, body_bytes > (uint64_t)options->body_memory ? ST_TOO_LARGE : ST_BUSY,
+            "a body of %zu bytes does not fit in what is left of --body-memory (%" PRId64 ")",
+            body_bytes, options->body_memory);
+    return ST_OK;
+}
+
+void call_start(struct api *api, struct http_exchange *x, const char *path,
+                const struct dialect *dialect) {
+    const struct http_request *http = http_request_of(x);
+    struct call *c = xmalloc(sizeof *c);
+    *c = (struct call){
+        .reading = {.run = read_body, .finish = on_body_read},
+        .api = api,
+        .path = path,
+        .dialect = dialect,
+        .exchange = x,
+        .http = http,
+        .body_bytes = http->body_len,
+        .holders = 1,
+        .reply = {.request = &c->request, .created = time(NULL), .out = &c->whole},
+    };
+    c->arrived_at = c->planned_at = clock_ns();
+    request_init(&c->request, &api->service, http->request_id, status_max_model_len(api));
+    api->n_calls++;
+    api->body_bytes += c->body_bytes;
+    if (admit(api, c->body_bytes, &c->error) != ST_OK) {
+        conclude(c, &c->error);
+        return;
+    }
+    task_pool_add(api->readers, &c->reading);
+    http_observe(x, (struct http_observer){on_gone, on_drained, c});
+}

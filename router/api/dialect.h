@@ -1,0 +1,32 @@
+/* dialect.h: how one POST route reads its requests and writes its replies. No I/O. */
+#pragma once
+
+#include "router/api/request.h"
+#include "router/http/exchange.h"
+
+/* What the writers of one reply share. */
+struct reply {
+    const struct request *request;
+    int64_t created;    /* Unix time */
+    bool begun;         /* a piece of the stream has been written */
+    size_t text_offset; /* characters in the tokens written so far */
+    struct buf *out;
+};
+
+struct dialect {
+    /* On a thread of the pool; `err` starts clear. A route that generates leaves the request
+     * planned, and any other writes its whole reply. */
+    enum status (*read)(struct request *r, const struct http_request *http, struct buf *whole,
+                        struct error *err);
+    void (*write_error)(struct reply *reply, const struct error *err);
+
+    /* NULL for a route that does not generate. Writes what is new in the answer: all of it, or if
+     * the request streams, the next piece. */
+    void (*write)(struct reply *reply);
+    const char *stream_type;
+};
+
+extern const struct dialect chat_dialect, completions_dialect, generate_dialect;
+extern const struct dialect tokenize_dialect, detokenize_dialect;
+
+int dialect_http_status(enum status code);

@@ -1,0 +1,207 @@
+/* POST /generate: M*'s native contract, which takes a form and streams lines of JSON. A form is
+ * first turned into the JSON object that says the same. */
+#include <string.h>
+
+#include "lib/base/base64.h"
+#include "lib/base/macros.h"
+#include "lib/base/rng.h"
+#include "router/api/dialect.h"
+#include "router/api/form.h"
+#include "router/output/json_out.h"
+
+enum { DEFAULT_MAX_TOKENS = 2048 };
+
+static bool is_one_of(const char *word, const char *const *words) {
+    while (*words && strcasecmp(*words, word) != 0)
+        words++;
+    return *words != NULL;
+}
+
+static enum status take_form_field(void *context, const char *name, const char *value, size_t len,
+                                   struct error *err) {
+    static const char *const texts[] = {"text",
+                                        "input_modalities",
+                                        "output_modalities",
+                                        "streaming",
+                                        "model_kwargs",
+                                        "request_id",
+                                        "images",
+                                        NULL};
+    struct request *r = context;
+    if (len == 0) /* as a browser sends an input that was left empty */
+        return ST_OK;
+    if (strcmp(name, "files") == 0)
+        return request_add_image(r, value, len, err);
+    if (strcmp(name, "embeds") == 0)
+        return error_set(err, ST_INVALID, "embeds is not supported");
+    if (!is_one_of(name, texts))
+        return ST_OK;
+    if (strcmp(name, "images") == 0)
+        return error_set(err, ST_INVALID, "images is for a JSON body: in a form, send files");
+    if (json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
+        return error_set(err, ST_INVALID, "%s is not valid UTF-8", name);
+    return ST_OK;
+}
+
+static bool read_streaming(const struct fields *f) {
+    const char *word = json_string_value(fields_get(f, "streaming"));
+    if (word && is_one_of(word, (const char *[]){"true", "1", "yes", "on", NULL}))
+        return true;
+    if (word && is_one_of(word, (const char *[]){"false", "0", "no", "off", NULL}))
+        return false;
+    return fields_bool(f, "streaming", true);
+}
+
+/* Leaves model_kwargs an object, whether it was one, a string that holds one, or absent. */
+static enum status open_kwargs(struct request *r, const struct fields *f) {
+    const json_t *given = fields_get(f, "model_kwargs");
+    json_t *object;
+    if (json_is_string(given))
+        TRY(json_body_parse("model_kwargs", json_string_value(given), json_string_length(given),
+                            request_json_limits(r), &object, f->err));
+    else if (!given)
+        object = json_object();
+    else
+        return ST_OK;
+    json_object_set_new(r->json, "model_kwargs", object);
+    return ST_OK;
+}
+
+/* Counts the names in a comma-separated list: text, and if `images` is not NULL, image too.
+ * Returns how many images stand before the text, or -1 if it has no text. */
+static int64_t read_modalities(const struct fields *f, const char *key, int64_t *images) {
+    int64_t before_text = -1;
+    const char *at = fields_string(f, key, "");
+    while (*(at += strspn(at, ", "))) {
+        size_t len = strcspn(at, ", ");
+        if (len == 4 && strncmp(at, "text", len) == 0)
+            before_text = images ? *images : 0;
+        else if (images && len == 5 && strncmp(at, "image", len) == 0)
+            ++*images;
+        else
+            fields_fail(f, key, "names '%.*s', which is not supported", (int)MIN(len, 40), at);
+        at += len;
+    }
+    return before_text;
+}
+
+/* Pictures go before the text unless input_modalities says otherwise. It names each picture, or
+ * all of them at once. */
+static uint32_t pictures_before_text(const struct fields *f, uint32_t n_files) {
+    int64_t named = 0, before = read_modalities(f, "input_modalities", &named);
+    bool given = named > 0 || before >= 0;
+    if (given && named != n_files && !(named == 1 && n_files > 1))
+        fields_fail(f, "input_modalities", "names %u images, but %u were sent", (unsigned)named,
+                    n_files);
+    return before < 0 || before == named ? n_files : (uint32_t)MIN(before, n_files);
+}
+
+/* Puts a placeholder for each file into the last message. */
+static void place_files(const json_t *messages, uint32_t n_files, uint32_t n_before) {
+    json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    json_t *content = json_object_get(last, "content"), *parts = json_array();
+    for (uint32_t i = 0; i <= n_files; i++) {
+        if (i == n_before && json_is_array(content))
+            json_array_extend(parts, content);
+        else if (i == n_before && json_string_length(content) > 0)
+            json_array_append_new(parts, json_pack("{sssO}", "type", "text", "text", content));
+        if (i < n_files)
+            json_array_append_new(parts, json_pack("{ss}", "type", "image"));
+    }
+    json_object_set_new(last, "content", parts);
+}
+
+static void read_conversation(struct request *r, const struct fields *f,
+                              const struct fields *kwargs) {
+    request_read_images(r, f);
+    uint32_t n_files = r->n_images, n_before = pictures_before_text(f, n_files);
+    bool has_text = fields_string(f, "text", NULL) != NULL;
+    if (fields_get(kwargs, "messages")) {
+        if (has_text)
+            fields_fail(f, "text", "cannot stand beside model_kwargs.messages");
+    } else if (has_text || n_files) {
+        json_t *text = has_text ? json_incref(fields_get(f, "text")) : json_string("");
+        json_object_set_new((json_t *)kwargs->object, "messages",
+                            json_pack("[{ssso}]", "role", "user", "content", text));
+    } else {
+        fields_fail(f, "text", "is required, unless there are pictures or model_kwargs.messages");
+    }
+    request_read_chat(r, kwargs);
+    if (n_files && r->n_images > n_files)
+        fields_fail(kwargs, "messages", "cannot hold pictures when others are sent beside them");
+    if (n_files && f->err->code == ST_OK)
+        place_files(r->input.chat.messages, n_files, n_before);
+}
+
+/* A request_id seeds the sampling, unless there is a seed. */
+static void read_request_id(struct request *r, const struct fields *f) {
+    const char *id = fields_string(f, "request_id", NULL);
+    if (!id)
+        return;
+    request_name(r->id, id);
+    if (strcmp(r->id, id) != 0)
+        fields_fail(f, "request_id", "must be 1 to %d printable ASCII characters, with no space",
+                    REQUEST_ID_BYTES - 1);
+    for (r->sampling.seed = 0; *id; id++)
+        r->sampling.seed = rng_at(r->sampling.seed, (unsigned char)*id);
+}
+
+static enum status read_generate(struct request *r, const struct http_request *http,
+                                 struct buf *whole, struct error *err) {
+    (void)whole;
+    struct fields f;
+    if (form_is_form(http->content_type, http->body, http->body_len)) {
+        f = (struct fields){.object = r->json = json_object(), .err = err};
+        TRY(form_read(http->content_type, http->body, http->body_len, take_form_field, r, err));
+    } else {
+        TRY(request_read_json(r, http->body, http->body_len, &f, err));
+    }
+    TRY(open_kwargs(r, &f));
+    struct fields kwargs = fields_child(&f, "model_kwargs");
+    if (fields_get(&f, "files"))
+        fields_fail(&f, "files", "is for a form: in JSON, send images as data URLs");
+    request_refuse_unsupported(&f);
+    read_request_id(r, &f);
+    read_modalities(&f, "output_modalities", NULL);
+    r->stream = read_streaming(&f);
+    r->settings.max_tokens = DEFAULT_MAX_TOKENS;
+    request_read_settings(r, &kwargs);
+    request_read_max_tokens(r, &kwargs, "max_tokens");
+    request_read_max_tokens(r, &kwargs, "max_output_tokens");
+    TRY(err->code);
+    read_conversation(r, &f, &kwargs);
+    TRY(err->code);
+    return request_plan_generation(r, err);
+}
+
+static void write_generated(struct reply *reply) {
+    const struct request *r = reply->request;
+    struct buf *out = reply->out;
+    if (r->stream && r->answer.n_ready == 0)
+        return;
+    if (r->stream) {
+        buf_puts(out, "{\"modality\":\"text\",\"data\":\"");
+    } else {
+        buf_puts(out, "{\"request_id\":");
+        json_out_string(out, r->id);
+        buf_puts(out, ",\"outputs\":{\"text\":[{\"data\":\"");
+    }
+    base64_encode(out, r->answer.text.data, r->answer.n_ready);
+    buf_puts(out, r->stream ? "\",\"metadata\":{}}\n" : "\",\"metadata\":{}}]}}\n");
+}
+
+static void write_error(struct reply *reply, const struct error *err) {
+    struct buf *out = reply->out;
+    if (reply->begun) {
+        buf_puts(out, "{\"modality\":\"error\",\"data\":\"");
+        base64_encode(out, err->text, strlen(err->text));
+        buf_printf(out, "\",\"metadata\":{\"status\":%d}}\n", dialect_http_status(err->code));
+    } else {
+        buf_puts(out, "{\"detail\":");
+        json_out_string(out, err->text);
+        buf_puts(out, "}\n");
+    }
+}
+
+const struct dialect generate_dialect = {read_generate, write_error, write_generated,
+                                         "application/x-ndjson"};

@@ -1,0 +1,133 @@
+#include "router/api/openai.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "router/output/json_out.h"
+
+void openai_read_options(struct request *r, const struct fields *f) {
+    request_read_settings(r, f);
+    request_read_max_tokens(r, f, "max_tokens");
+    request_read_max_tokens(r, f, "max_completion_tokens");
+    struct fields options = fields_child(f, "stream_options");
+    r->stream = fields_bool(f, "stream", false);
+    r->stream_usage = fields_bool(&options, "include_usage", false);
+    r->continuous_usage = fields_bool(&options, "continuous_usage_stats", false);
+    r->return_token_ids = fields_bool(f, "return_token_ids", false);
+}
+
+/* Leaves the object and its list of choices open. */
+static void write_head(struct reply *reply, const struct openai_shape *shape) {
+    const struct request *r = reply->request;
+    struct buf *out = reply->out;
+    char id[16 + REQUEST_ID_BYTES];
+    stpcpy(stpcpy(id, shape->id_prefix), r->id);
+    buf_puts(out, r->stream ? "data: {\"id\":" : "{\"id\":");
+    json_out_string(out, id);
+    buf_printf(out, ",\"object\":\"%s\",\"created\":%" PRId64 ",\"model\":",
+               r->stream ? shape->chunk_object : shape->object, reply->created);
+    json_out_string(out, r->service->name);
+    buf_puts(out, ",\"choices\":[");
+}
+
+static void write_usage(struct reply *reply) {
+    uint32_t prompt = reply->request->prompt.n_tokens, answer = reply->request->answer.n_tokens;
+    buf_printf(reply->out,
+               ",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,\"total_tokens\":%u,"
+               "\"prompt_tokens_details\":{\"cached_tokens\":0}}",
+               prompt, answer, prompt + answer);
+}
+
+static void write_prompt_ids(struct reply *reply) {
+    const struct request *r = reply->request;
+    if (!r->return_token_ids || reply->begun)
+        return;
+    buf_puts(reply->out, ",\"prompt_token_ids\":");
+    json_out_ids(reply->out, r->prompt.tokens, r->prompt.n_tokens);
+}
+
+static void write_token_ids(struct buf *out, const struct answer *a) {
+    buf_puts(out, ",\"token_ids\":[");
+    for (uint32_t i = 0; i < a->n_new; i++)
+        buf_printf(out, i ? ",%d" : "%d", answer_picks(a, i)->token);
+    buf_putc(out, ']');
+}
+
+static bool is_models_own_stop(const struct request *r, int32_t token) {
+    const struct prompt_model *model = r->service->model;
+    for (uint32_t i = 0; i < model->n_stop_tokens; i++)
+        if (model->stop_tokens[i] == (uint32_t)token)
+            return true;
+    return false;
+}
+
+/* vLLM's stop_reason is the client's stop string or stop token that ended the answer. */
+static void write_finish(struct buf *out, const struct request *r) {
+    const struct answer *a = &r->answer;
+    buf_puts(out, ",\"finish_reason\":");
+    json_out_string(out, !a->finish ? NULL : a->finish == FINISH_STOP ? "stop" : "length");
+    if (!a->finish)
+        return;
+    buf_puts(out, ",\"stop_reason\":");
+    if (a->stop_string)
+        json_out_bytes(out, a->stop_string->text, a->stop_string->len);
+    else if (a->finish == FINISH_STOP && !is_models_own_stop(r, a->last_token))
+        buf_printf(out, "%d", a->last_token);
+    else
+        buf_puts(out, "null");
+}
+
+static void write_choice(struct reply *reply, const struct openai_shape *shape) {
+    const struct request *r = reply->request;
+    buf_puts(reply->out, "{\"index\":0,");
+    shape->write_text(reply);
+    buf_puts(reply->out, ",\"logprobs\":");
+    if (r->settings.logprobs)
+        shape->write_logprobs(reply);
+    else
+        buf_puts(reply->out, "null");
+    write_finish(reply->out, r);
+    if (r->return_token_ids)
+        write_token_ids(reply->out, &r->answer);
+    if (shape->prompt_ids_in_choice)
+        write_prompt_ids(reply);
+    buf_putc(reply->out, '}');
+}
+
+void openai_write(struct reply *reply, const struct openai_shape *shape) {
+    const struct request *r = reply->request;
+    write_head(reply, shape);
+    write_choice(reply, shape);
+    buf_putc(reply->out, ']');
+    write_prompt_ids(reply);
+    if (!r->stream || r->continuous_usage)
+        write_usage(reply);
+    buf_puts(reply->out, r->stream ? "}\n\n" : "}\n");
+    if (!r->stream || !r->answer.finish)
+        return;
+    if (r->stream_usage) {
+        write_head(reply, shape);
+        buf_putc(reply->out, ']');
+        write_usage(reply);
+        buf_puts(reply->out, "}\n\n");
+    }
+    buf_puts(reply->out, "data: [DONE]\n\n");
+}
+
+void openai_write_error_object(struct buf *out, int status, const char *message) {
+    const char *type = status == 401   ? "authentication_error"
+                       : status == 429 ? "rate_limit_error"
+                       : status < 500  ? "invalid_request_error"
+                                       : "server_error";
+    buf_puts(out, "{\"error\":{\"message\":");
+    json_out_string(out, message);
+    buf_printf(out, ",\"type\":\"%s\",\"param\":null,\"code\":%d}}\n", type, status);
+}
+
+void openai_write_error(struct reply *reply, const struct error *err) {
+    if (reply->begun)
+        buf_puts(reply->out, "data: ");
+    openai_write_error_object(reply->out, dialect_http_status(err->code), err->text);
+    if (reply->begun)
+        buf_puts(reply->out, "\ndata: [DONE]\n\n");
+}

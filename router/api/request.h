@@ -1,0 +1,82 @@
+/* request.h: the one form that every dialect's request takes, and the readers that fill it.
+ *
+ * A request is read on one thread of a pool and then belongs to the loop. Readers that take
+ * `struct fields` report through its error, as json.h describes. */
+#pragma once
+
+#include "lib/options/router.h"
+#include "router/api/json_body.h"
+#include "router/output/answer.h"
+#include "router/prompt/prompt.h"
+
+enum { REQUEST_ID_BYTES = 129 };
+
+/* What is served. Read-only, so any thread may use it. */
+struct service {
+    const struct router_options *options;
+    const struct prompt_builder *builder;
+    const struct prompt_model *model;
+    const char *name; /* in the API */
+    const char *root; /* MODEL as given */
+    uint32_t max_images;
+};
+
+struct request {
+    const struct service *service;
+    char id[REQUEST_ID_BYTES];
+    uint32_t max_model_len;
+
+    json_t *json;                /* the body, until the request has been read */
+    struct prompt_request input; /* borrows from it */
+    struct image_file *images;   /* kept to the end, so that any tile can be made again */
+    uint32_t n_images;
+    struct prompt prompt;
+
+    Pb__Submit settings; /* for struct job_spec; max_tokens is 0 for as many as fit */
+    Pb__Sampling sampling;
+    const char *max_tokens_field; /* if the client set the limit; a default just shrinks to fit */
+    struct answer answer;
+
+    bool stream, stream_usage, continuous_usage, return_token_ids;
+};
+
+/* Keeps the client's id if that is short, printable ASCII, and otherwise makes one. */
+void request_name(char id[REQUEST_ID_BYTES], const char *given);
+/* The request must not move afterwards. */
+void request_init(struct request *r, const struct service *service, const char *id,
+                  uint32_t max_model_len);
+void request_free(struct request *r);
+
+struct json_limits request_json_limits(const struct request *r);
+/* Parses the body into r->json, checks its `model`, and sets *f to read it. */
+enum status request_read_json(struct request *r, const char *body, size_t len, struct fields *f,
+                              struct error *err);
+/* Makes r->prompt, of at most max_tokens, from r->input and the images. */
+enum status request_plan(struct request *r, uint32_t max_tokens, struct error *err);
+/* Plans a prompt that leaves room for the answer, and settles how long that may be. */
+enum status request_plan_generation(struct request *r, struct error *err);
+
+/* ---- input.c ---- */
+
+/* `messages` with their pictures, and what steers the template and the image processor. */
+void request_read_chat(struct request *r, const struct fields *f);
+/* `prompt`, as text or token ids, and the `images` of its placeholders. */
+void request_read_prompt(struct request *r, const struct fields *f);
+/* `images`, a list of data URLs. */
+void request_read_images(struct request *r, const struct fields *f);
+/* Adds a copy of an image file. */
+enum status request_add_image(struct request *r, const void *data, size_t len, struct error *err);
+/* The ids of a JSON array, which the caller frees. They must be in the vocabulary. */
+uint32_t *request_read_ids(const struct request *r, const struct fields *f, const char *key,
+                           const json_t *list);
+/* Whether the value is this string, with nothing after a NUL in it. */
+bool request_is_word(const json_t *value, const char *word);
+
+/* ---- settings.c ---- */
+
+/* Sampling and stopping, under their OpenAI and vLLM names. Refuses what cannot be honoured. */
+void request_read_settings(struct request *r, const struct fields *f);
+/* Takes the limit from `key`, a literal, if it is there. */
+void request_read_max_tokens(struct request *r, const struct fields *f, const char *key);
+/* Fails for any field that would change the answer and is not built. */
+void request_refuse_unsupported(const struct fields *f);

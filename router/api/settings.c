@@ -1,0 +1,173 @@
+/* How tokens are sampled, and when they stop. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+#include "router/api/request.h"
+
+/* The protocol's. */
+enum { MAX_BIASES = 300, MAX_STOP_TOKENS = 64 };
+
+/* Below this, dividing logits by the temperature could overflow. */
+#define LEAST_TEMPERATURE 1e-5
+
+/* Fields of OpenAI's API or vLLM's that change the answer, with the value that does not. */
+static const struct unsupported {
+    const char *key;
+    const char *harmless; /* as JSON; null and [] always are */
+} unsupported[] = {
+    {"n", "1"},
+    {"best_of", "1"},
+    {"use_beam_search", "false"},
+    {"echo", "false"},
+    {"suffix", "\"\""},
+    {"prompt_logprobs", NULL},
+    {"tools", NULL},
+    {"tool_calls", NULL},
+    {"functions", NULL},
+    {"documents", NULL},
+    {"web_search_options", NULL},
+    {"response_format", "{\"type\": \"text\"}"},
+    {"structured_outputs", NULL},
+    {"guided_json", NULL},
+    {"guided_regex", NULL},
+    {"guided_choice", NULL},
+    {"guided_grammar", NULL},
+    {"reasoning_effort", NULL},
+    {"modalities", "[\"text\"]"},
+    {"audio", NULL},
+    {"bad_words", NULL},
+    {"allowed_token_ids", NULL},
+    {"logits_processors", NULL},
+    {"truncate_prompt_tokens", NULL},
+    {"chat_template", NULL},
+    {"return_tokens_as_token_ids", "false"},
+    {"prompt_embeds", NULL},
+    {"embeds", NULL},
+};
+
+static void refuse(const struct fields *f, const struct unsupported *field) {
+    const json_t *value = fields_get(f, field->key);
+    if (!value || (json_is_array(value) && json_array_size(value) == 0))
+        return;
+    if (!field->harmless) {
+        fields_fail(f, field->key, "is not supported");
+        return;
+    }
+    json_t *harmless = json_loads(field->harmless, JSON_DECODE_ANY, NULL);
+    if (!json_equal(value, harmless))
+        fields_fail(f, field->key, "is not supported, except as %s", field->harmless);
+    json_decref(harmless);
+}
+
+void request_refuse_unsupported(const struct fields *f) {
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        refuse(f, &unsupported[i]);
+    static const char *const choices[] = {"tool_choice", "function_call"};
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        const json_t *choice = fields_get(f, choices[i]);
+        if (choice && !request_is_word(choice, "none") && !request_is_word(choice, "auto"))
+            fields_fail(f, choices[i], "is not supported, except as \"none\" or \"auto\"");
+    }
+}
+
+static void read_logit_bias(struct request *r, const struct fields *f) {
+    struct fields biases = fields_child(f, "logit_bias");
+    size_t count = json_object_size(biases.object);
+    if (count > MAX_BIASES)
+        fields_fail(f, "logit_bias", "may hold at most %d tokens", MAX_BIASES);
+    if (count == 0 || count > MAX_BIASES)
+        return;
+    Pb__Sampling *s = &r->sampling;
+    uint32_t vocab_size = r->service->model->vocab_size;
+    s->bias_tokens = xcalloc(count, sizeof *s->bias_tokens);
+    s->bias_values = xcalloc(count, sizeof *s->bias_values);
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)biases.object, key, value) {
+        char *end;
+        unsigned long token = strtoul(key, &end, 10);
+        /* One spelling for each id keeps them distinct. */
+        bool canonical = (key[0] >= '1' && key[0] <= '9') || strcmp(key, "0") == 0;
+        if (!canonical || *end || token >= vocab_size)
+            fields_fail(f, "logit_bias", "has the key '%.20s', which is no token id from 0 to %u",
+                        key, vocab_size - 1);
+        s->bias_tokens[s->n_bias_tokens++] = (uint32_t)token;
+        s->bias_values[s->n_bias_values++] = (float)fields_number(&biases, key, -100, 100, 0);
+    }
+}
+
+static void read_sampling(struct request *r, const struct fields *f) {
+    const struct sampling_defaults *defaults = &r->service->model->sampling;
+    Pb__Sampling *s = &r->sampling;
+    double temperature = fields_number(f, "temperature", 0, 100, defaults->temperature);
+    int64_t top_k = fields_int(f, "top_k", -1, INT32_MAX, defaults->top_k);
+    s->temperature = temperature < LEAST_TEMPERATURE ? 0 : (float)temperature;
+    s->top_k = (uint32_t)MAX(top_k, 0);
+    s->top_p = (float)fields_number(f, "top_p", 0, 1, defaults->top_p);
+    if (s->top_p == 0) { /* which leaves only the likeliest token */
+        s->top_p = 1;
+        s->temperature = 0;
+    }
+    s->min_p = (float)fields_number(f, "min_p", 0, 1, defaults->min_p);
+    s->repetition_penalty =
+        (float)fields_number(f, "repetition_penalty", 0.01, 100, defaults->repetition_penalty);
+    s->presence_penalty = (float)fields_number(f, "presence_penalty", -2, 2, 0);
+    s->frequency_penalty = (float)fields_number(f, "frequency_penalty", -2, 2, 0);
+    int64_t seed = fields_int(f, "seed", INT64_MIN, INT64_MAX, -1);
+    if (seed != -1)
+        s->seed = (uint64_t)seed;
+    read_logit_bias(r, f);
+}
+
+static void read_stop_strings(struct request *r, const struct fields *f) {
+    const json_t *stop = fields_get(f, "stop");
+    size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
+    if (count > STOPS_MAX_COUNT)
+        fields_fail(f, "stop", "may hold at most %d strings", STOPS_MAX_COUNT);
+    for (size_t i = 0; i < count && f->err->code == ST_OK; i++) {
+        const json_t *text = json_is_array(stop) ? json_array_get(stop, i) : stop;
+        size_t len = json_string_length(text);
+        if (!json_is_string(text) || len > STOPS_MAX_BYTES)
+            fields_fail(f, "stop",
+                        "must be a string or a list of strings, of at most %d bytes each",
+                        STOPS_MAX_BYTES);
+        else if (len > 0)
+            stops_add(&r->answer.stops, json_string_value(text), len);
+    }
+}
+
+static void read_stop_tokens(struct request *r, const struct fields *f) {
+    const struct prompt_model *model = r->service->model;
+    const json_t *given = fields_array(f, "stop_token_ids");
+    size_t count = json_array_size(given);
+    if (count > MAX_STOP_TOKENS - PROMPT_MAX_STOP_TOKENS)
+        fields_fail(f, "stop_token_ids", "may hold at most %d ids",
+                    MAX_STOP_TOKENS - PROMPT_MAX_STOP_TOKENS);
+    uint32_t n_own = fields_bool(f, "ignore_eos", false) ? 0 : model->n_stop_tokens;
+    uint32_t *ids = request_read_ids(r, f, "stop_token_ids", given);
+    ids = xrealloc(ids, count + n_own, sizeof *ids);
+    for (uint32_t i = 0; i < n_own; i++)
+        ids[count++] = model->stop_tokens[i];
+    r->settings.stop_tokens = ids;
+    r->settings.n_stop_tokens = count;
+}
+
+void request_read_settings(struct request *r, const struct fields *f) {
+    request_refuse_unsupported(f);
+    read_sampling(r, f);
+    read_stop_strings(r, f);
+    read_stop_tokens(r, f);
+    r->settings.min_tokens = (uint32_t)fields_int(f, "min_tokens", 0, INT32_MAX, 0);
+    r->settings.priority = (int32_t)fields_int(f, "priority", INT32_MIN, INT32_MAX, 0);
+    r->answer.include_stop = fields_bool(f, "include_stop_str_in_output", false);
+    r->answer.detokenizer.skip_special_tokens = fields_bool(f, "skip_special_tokens", true);
+}
+
+void request_read_max_tokens(struct request *r, const struct fields *f, const char *key) {
+    if (!fields_get(f, key))
+        return;
+    r->settings.max_tokens = (uint32_t)fields_int(f, key, 1, INT32_MAX, 1);
+    r->max_tokens_field = key;
+}

@@ -1,0 +1,87 @@
+#include <inttypes.h>
+
+#include "router/api/api.h"
+#include "router/output/json_out.h"
+
+int status_live(struct api *api, struct buf *out) {
+    (void)api;
+    buf_puts(out, "{\"status\":\"live\"}\n");
+    return 200;
+}
+
+static int write_health(struct buf *out, int status, const char *word, const char *reason) {
+    buf_printf(out, "{\"status\":\"%s\",\"reason\":\"%s\"}\n", word, reason);
+    return status;
+}
+
+int status_health(struct api *api, struct buf *out) {
+    const struct pool *pool = dispatch_pool(api->dispatch);
+    bool needs_encoder = api->service.model->takes_pictures;
+    if (api->draining)
+        return write_health(out, 503, "draining", "the router is shutting down");
+    if (!pool_count_ready(pool, PB__ROLE__ROLE_WORKER))
+        return write_health(out, 503, "unavailable", "no worker is ready");
+    if (needs_encoder && !pool->row_width)
+        return write_health(out, 503, "unavailable", "no encoder has joined yet");
+    if (needs_encoder && !pool_count_ready(pool, PB__ROLE__ROLE_ENCODER))
+        return write_health(out, 200, "degraded", "no encoder is ready, so only text is served");
+    buf_puts(out, "{\"status\":\"healthy\"}\n");
+    return 200;
+}
+
+uint32_t status_max_model_len(const struct api *api) {
+    uint32_t of_workers = dispatch_pool(api->dispatch)->max_model_len;
+    return of_workers ? of_workers : api->service.model->max_context;
+}
+
+int status_models(struct api *api, struct buf *out) {
+    bool dummy = false;
+    const struct member *member;
+    TAILQ_FOREACH(member, &dispatch_pool(api->dispatch)->members, entry)
+        dummy |= member->state != MEMBER_GONE && member->hello->dummy_weights;
+    buf_puts(out, "{\"object\":\"list\",\"data\":[{\"id\":");
+    json_out_string(out, api->service.name);
+    buf_puts(out, ",\"root\":");
+    json_out_string(out, api->service.root);
+    buf_printf(out,
+               ",\"object\":\"model\",\"created\":%" PRId64 ",\"owned_by\":\"tessera\","
+               "\"max_model_len\":%u,\"input_modalities\":[\"text\"%s],\"dummy_weights\":%s}]}\n",
+               api->started, status_max_model_len(api),
+               api->service.model->takes_pictures ? ",\"image\"" : "", dummy ? "true" : "false");
+    return 200;
+}
+
+static void write_text_field(struct buf *out, const char *key, const char *text) {
+    buf_printf(out, ",\"%s\":", key);
+    json_out_string(out, text);
+}
+
+int status_cluster(struct api *api, struct buf *out) {
+    static const char *const states[] = {"ready", "draining", "gone"};
+    buf_puts(out, "{\"members\":[");
+    const struct member *member;
+    TAILQ_FOREACH(member, &dispatch_pool(api->dispatch)->members, entry) {
+        const Pb__Hello *hello = member->hello;
+        json_out_comma(out);
+        buf_printf(out, "{\"role\":\"%s\"", pool_role_name(hello->role));
+        write_text_field(out, "id", hello->id);
+        write_text_field(out, "host", hello->host);
+        buf_printf(out, ",\"pid\":%u,\"state\":\"%s\",\"running\":%u", hello->pid,
+                   states[member->state], member->running);
+        write_text_field(out, "version", hello->version);
+        write_text_field(out, "device", hello->device);
+        write_text_field(out, "last_exit_reason", member->last_exit);
+        buf_putc(out, '}');
+    }
+    buf_puts(out, "]}\n");
+    return 200;
+}
+
+int status_metrics(struct api *api, struct buf *out) {
+    struct gauges gauges = {.requests_open = api->n_calls,
+                            .connections = http_server_connections(api->server),
+                            .body_bytes = api->body_bytes};
+    dispatch_gauges(api->dispatch, &gauges);
+    metrics_write(&api->metrics, &gauges, out);
+    return 200;
+}

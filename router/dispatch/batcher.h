@@ -1,0 +1,67 @@
+/* batcher.h: the tile queue, and the batches in flight at encoders. No I/O and no timer: an encoder
+ * with a free slot gets whatever waits, so batches grow only while encoders are busy.
+ *
+ * Requests are served in order of arrival, but one that has had a whole batch's worth of patches
+ * goes to the back. The batcher links its caller's structs, and owns none of them. */
+#pragma once
+
+#include "router/dispatch/pool.h"
+
+struct batch;
+struct tile_source;
+
+/* Set the first three fields and leave the rest zero. */
+struct tile {
+    struct tile_source *source;
+    struct image image;
+    uint32_t patches;
+
+    TAILQ_ENTRY(tile) entry;
+    struct batch *batch; /* NULL while queued */
+    uint32_t place;      /* in that batch */
+    uint32_t losses;
+    uint64_t queued_at;
+};
+
+/* One request's tiles. Set the first field and leave the rest zero. */
+struct tile_source {
+    const struct job_spec *job;
+
+    TAILQ_ENTRY(tile_source) entry;
+    TAILQ_HEAD(, tile) queue;
+    uint32_t n_queued;
+    uint64_t patches_this_turn;
+    bool suspect;         /* its batch went wrong, so it shares no more batches */
+    bool failed;          /* listed among the failed, in place of the waiting */
+    struct error failure; /* why */
+};
+
+TAILQ_HEAD(source_list, tile_source);
+
+struct batcher {
+    const struct dispatch_config *config;
+    struct pool *pool;
+    struct source_list waiting; /* those with queued tiles */
+    struct source_list failed;  /* the caller removes their tiles, and that unlists them */
+    TAILQ_HEAD(batch_list, batch) batches;
+    uint64_t last_batch, n_queued;
+};
+
+void batcher_init(struct batcher *b, const struct dispatch_config *config, struct pool *pool);
+/* With no tile left. */
+void batcher_free(struct batcher *b);
+
+void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
+/* For a tile that is queued or in a batch. */
+void batcher_remove(struct batcher *b, struct tile *tile);
+/* Sends batches until no tile waits or no encoder has a slot. */
+void batcher_start(struct batcher *b, uint64_t now);
+
+/* The tile that these rows are for, which the batcher has let go of; NULL if it was removed. */
+struct tile *batcher_encoded(struct batcher *b, struct member *encoder, const Pb__EncodedTile *done,
+                             uint64_t now);
+/* Requests that shared the batch are tried one by one; one that was alone in it fails. */
+void batcher_refused(struct batcher *b, struct member *encoder, const Pb__EncodeFailed *refusal,
+                     uint64_t now);
+/* Its tiles go back to the front of the queue, a bounded number of times. */
+void batcher_lost(struct batcher *b, struct member *encoder, uint64_t now);

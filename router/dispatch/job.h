@@ -1,0 +1,46 @@
+/* job.h: what the dispatcher is given for one generation, and what it asks of its caller. */
+#pragma once
+
+#include "proto/link.h"
+#include "router/metrics/metrics.h"
+#include "router/prompt/prompt.h"
+
+/* Where a job's time went. Each is the longest wait of any of its pictures or tiles. */
+struct job_report {
+    uint64_t preprocess_ns, tile_queue_ns, encode_ns;
+    uint32_t attempts;
+};
+
+/* The owner keeps all of it alive and unchanged until the job ends. */
+struct job_spec {
+    void *owner;
+    const struct prompt *prompt;
+    /* Gives the trace id, the sampling and the stopping; the dispatcher fills in the rest. */
+    const Pb__Submit *settings;
+    struct job_report *report;
+};
+
+/* One picture being cut. */
+struct cut;
+
+/* An action returns at once, and calls nothing of the dispatcher's but dispatch_pause. */
+struct dispatch_actions {
+    /* The message is borrowed for the call. */
+    void (*send)(void *link, const Pb__Message *message);
+    /* Must be answered with dispatch_cut_done, even if the job ends first. */
+    void (*cut)(void *owner, uint32_t picture, struct cut *cut);
+    /* Each token once and in order, whatever befalls the workers. False ends the job. */
+    bool (*token)(void *owner, const Pb__Output *output);
+    /* Once for each job, which no longer exists. `failure` is NULL if it ran to its end or its
+     * owner stopped it. */
+    void (*end)(void *owner, const struct error *failure);
+};
+
+struct dispatch_config {
+    struct dispatch_actions actions;
+    struct metrics *metrics;
+    bool cross_request_batching;
+    uint32_t max_cuts; /* at once */
+    uint64_t pixel_memory, embedding_memory;
+    uint64_t pool_wait_ns;
+};

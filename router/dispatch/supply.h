@@ -1,0 +1,46 @@
+/* supply.h: takes each span of a prompt from its image file to its worker: cut, queued, encoded,
+ * and held until it is asked for. No I/O.
+ *
+ * A picture starts only once it has reserved both its pixels and its rows, so whatever has started
+ * can finish. Pictures that a worker has asked for start first, and if memory is short they push
+ * out rows that none has asked for yet; any tile can be made again. */
+#pragma once
+
+#include "router/dispatch/batcher.h"
+
+/* One job's spans. */
+struct feed;
+struct slot;
+
+TAILQ_HEAD(feed_list, feed);
+
+struct supply {
+    const struct dispatch_config *config;
+    const struct pool *pool;
+    struct batcher *batcher;
+    struct feed_list wanted, early;      /* with a picture to cut, in turn */
+    TAILQ_HEAD(slot_list, slot) unasked; /* encoded, oldest first */
+    uint64_t pixel_bytes, embedding_bytes;
+    uint32_t n_cuts;
+};
+
+void supply_init(struct supply *s, const struct dispatch_config *config, const struct pool *pool,
+                 struct batcher *batcher);
+/* NULL, with ST_TOO_LARGE, if one of the pictures could never fit in a budget. */
+struct feed *supply_open(struct supply *s, const struct job_spec *job, uint64_t now,
+                         struct error *err);
+void supply_close(struct supply *s, struct feed *feed);
+
+/* Says where rows go from now on (NULL: nowhere), and forgets what was asked for. */
+void supply_direct(struct supply *s, struct feed *feed, void *link, Pb__Key key);
+void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now);
+/* Starts every cut that may start. */
+void supply_start(struct supply *s);
+/* Takes the tiles' pixels; `tiles` is NULL if cutting failed. Returns the picture's job, or NULL if
+ * it has ended. */
+const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct image *tiles,
+                                       uint64_t now);
+/* For a tile that batcher_encoded has returned. Takes the rows out of the message, unless they are
+ * not the size of the span: the feed must then be closed. */
+enum status supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *done,
+                           struct error *err);

@@ -1,0 +1,40 @@
+/* server.h: the HTTP/1.1 server, and the router's one event loop. Loop thread only. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "lib/base/error.h"
+#include "router/http/exchange.h"
+
+struct http_config {
+    const char *host;
+    uint16_t port;            /* 0 takes a free one */
+    uint32_t max_connections; /* more wait in the kernel's backlog */
+    size_t max_body_bytes;
+    const char *too_large_reply; /* the JSON of the 413 for a longer body; copied */
+    size_t upload_memory;        /* past this in unfinished uploads, only the oldest is read */
+    double upload_timeout, slow_reader_timeout; /* seconds */
+    /* Gets each request whole, and must end the exchange, now or later. */
+    void (*handle)(void *context, struct http_exchange *x);
+    void *context;
+};
+
+struct http_server;
+
+/* Listens at once. NULL on failure. */
+struct http_server *http_server_open(const struct http_config *config, struct error *err);
+/* Drops every connection. Each exchange must have been ended first. Accepts NULL. */
+void http_server_close(struct http_server *s);
+const char *http_server_url(const struct http_server *s);
+
+/* Calls `ready` whenever the descriptor, which stays the caller's, can be read. Exchanges may be
+ * written to only from such a callback, from `handle` or from an observer. */
+void http_server_watch(struct http_server *s, int fd, void (*ready)(void *context), void *context);
+/* Waits for something to happen, and runs its callbacks. */
+void http_server_poll(struct http_server *s);
+
+uint32_t http_server_connections(const struct http_server *s);
+/* Whether every reply has been handed to the kernel. */
+bool http_server_idle(const struct http_server *s);

@@ -1,0 +1,44 @@
+/* answer.h: turns a request's tokens into text, and keeps both until a dialect has written them.
+ * No I/O. One thread at a time. */
+#pragma once
+
+#include "lib/text/detokenizer.h"
+#include "proto/tessera.pb-c.h"
+#include "router/output/stops.h"
+
+enum finish { FINISH_NONE, FINISH_STOP, FINISH_LENGTH };
+
+struct pick {
+    int32_t token; /* -1 where the worker gave fewer alternatives than were asked for */
+    float logprob;
+};
+
+/* Set the first group of fields and leave the rest zero. */
+struct answer {
+    struct detokenizer detokenizer;
+    struct stops stops;
+    bool include_stop; /* in the text */
+    uint32_t min_tokens, max_tokens, top_logprobs;
+
+    uint32_t n_tokens; /* in all */
+    enum finish finish;
+    const struct stop *stop_string; /* what ended it, or NULL */
+    int32_t last_token;
+
+    /* What has come since answer_sent. */
+    struct buf text;
+    size_t n_ready; /* bytes of the text that can be no part of a stop string; whole characters */
+    uint32_t n_new; /* tokens */
+    struct pick *picks;
+    size_t picks_capacity;
+};
+
+/* For an output with a token, while the answer has not finished. */
+void answer_push(struct answer *a, const Pb__Output *output);
+/* Finishes an answer whose worker has stopped, unless its last token already did. */
+void answer_close(struct answer *a);
+/* New token i, followed by its top_logprobs alternatives. */
+const struct pick *answer_picks(const struct answer *a, uint32_t i);
+/* Forgets the ready text and the new tokens. */
+void answer_sent(struct answer *a);
+void answer_free(struct answer *a);

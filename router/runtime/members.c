@@ -1,0 +1,86 @@
+#include "router/runtime/members.h"
+
+#include <stdlib.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/mem.h"
+#include "proto/listener.h"
+#include "router/runtime/inbox.h"
+
+struct members {
+    struct dispatch *dispatch;
+    const char *fingerprint;
+    struct inbox *events;
+    struct listener *listener;
+    bool closing;
+};
+
+static enum status admit(void *context, const Pb__Hello *hello, struct error *err) {
+    const struct members *m = context;
+    return pool_check_hello(hello, m->fingerprint, err);
+}
+
+static void post(void *context, struct link_event *event) {
+    const struct members *m = context;
+    inbox_post(m->events, &event->mail);
+}
+
+static void receive(void *context, struct mail *mail) {
+    const struct members *m = context;
+    struct link_event *event = (struct link_event *)mail;
+    struct link *link = event->link;
+    const Pb__Hello *hello = link_hello(link);
+    switch (event->kind) {
+    case LINK_OPENED:
+        log_info("%s %s joined: pid %u on %s, %s", pool_role_name(hello->role), hello->id,
+                 hello->pid, hello->host, hello->device);
+        link_set_owner(link, dispatch_join(m->dispatch, hello, link, clock_ns()));
+        break;
+    case LINK_MESSAGE:
+        dispatch_receive(m->dispatch, link_owner(link), event->message, clock_ns());
+        break;
+    case LINK_CLOSED:
+        log_write(m->closing ? LOG_LEVEL_DEBUG : LOG_LEVEL_WARNING, "%s %s left: %s",
+                  pool_role_name(hello->role), hello->id, event->reason);
+        dispatch_leave(m->dispatch, link_owner(link), event->reason, clock_ns());
+        break;
+    }
+    link_event_free(event);
+}
+
+struct members *members_open(struct http_server *loop, struct dispatch *dispatch,
+                             const struct common_options *options, const char *fingerprint,
+                             struct error *err) {
+    struct members *m = xmalloc(sizeof *m);
+    *m = (struct members){.dispatch = dispatch, .fingerprint = fingerprint};
+    m->events = inbox_new(loop, receive, m);
+    struct listener_config config = {.url = options->router,
+                                     .heartbeat_timeout = options->heartbeat_timeout,
+                                     .admit = admit,
+                                     .on_event = post,
+                                     .context = m};
+    m->listener = listener_open(&config, err);
+    if (m->listener)
+        return m;
+    members_close(m);
+    return NULL;
+}
+
+const char *members_url(const struct members *m) {
+    return listener_url(m->listener);
+}
+
+void members_close(struct members *m) {
+    if (!m)
+        return;
+    m->closing = true;
+    listener_close(m->listener);
+    inbox_free(m->events);
+    free(m);
+}
+
+void members_send(void *link, const Pb__Message *message) {
+    struct error err;
+    if (link_send(link, message, &err) != ST_OK)
+        link_close(link, err.text);
+}
