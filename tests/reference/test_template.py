@@ -7,8 +7,9 @@ from pathlib import Path
 
 import jinja2
 import pytest
-from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 
 SPELLINGS = ["<think>", "</think>", "<tool_response>", "</tool_response>", "<|im_end|>", "{{ x }}"]
 

@@ -5,10 +5,11 @@ import json
 import random
 
 import pytest
-from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
+
+from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 
 DIGITS_FROM_THE_RIGHT = r"\d{1,3}(?=(?:\d{3})*\b)"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from cluster import BUILD, PATIENCE
 from huggingface_hub import try_to_load_from_cache
+
+from cluster import BUILD, PATIENCE
 
 CHECKPOINTS = [
     "HuggingFaceTB/SmolVLM-256M-Instruct",
