@@ -1,0 +1,79 @@
+#include "loadtest/phase.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+
+#define PROGRESS_NS (200 * NS_PER_MS)
+#define CLEAR_LINE "\r\033[K"
+
+struct sending {
+    const struct phase *phase;
+    const struct workload *workload;
+    struct client *client;
+    struct results *results;
+    size_t sent, ended;
+    uint64_t start_ns, due_ns, shown_ns;
+};
+
+static bool has_room(const struct sending *s) {
+    return s->sent < s->phase->count && s->sent - s->ended < s->phase->concurrency;
+}
+
+static void send_next(struct sending *s) {
+    struct exchange *e = xcalloc(1, sizeof *e);
+    e->number = s->phase->first + s->sent++;
+    workload_body(s->workload, e->number, &e->body);
+    e->reply.start_ns = s->phase->open_loop ? s->due_ns : clock_ns();
+    client_send(s->client, e);
+    if (s->phase->open_loop)
+        s->due_ns += (uint64_t)(workload_gap(s->workload, e->number + 1) * (double)NS_PER_S);
+}
+
+/* Rounded down, since a request sent late would have that counted against the server. */
+static int ms_to_wait(const struct sending *s) {
+    uint64_t now = clock_ns(), until = has_room(s) ? s->due_ns : UINT64_MAX;
+    return until > now ? (int)(MIN(until - now, PROGRESS_NS) / NS_PER_MS) : 0;
+}
+
+static void collect(struct sending *s) {
+    for (struct exchange *e; (e = client_finished(s->client)); s->ended++) {
+        results_add(s->results, &e->reply, workload_has_images(s->workload, e->number));
+        reply_free(&e->reply);
+        buf_free(&e->body);
+        free(e);
+    }
+    s->results->seconds = clock_seconds(clock_ns() - s->start_ns);
+}
+
+static void show_progress(struct sending *s) {
+    if (clock_ns() - s->shown_ns < PROGRESS_NS)
+        return;
+    s->shown_ns = clock_ns();
+    const struct results *r = s->results;
+    fprintf(stderr, CLEAR_LINE "%s: %zu/%zu, %zu in flight, %zu failed, %.0f tokens/s, %.0f s",
+            s->phase->title, s->ended, s->phase->count, s->sent - s->ended, r->failed,
+            (double)r->all.output_tokens / r->seconds, r->seconds);
+}
+
+void phase_run(const struct phase *phase, const struct workload *workload, struct client *client,
+               struct results *results) {
+    struct sending s = {.phase = phase, .workload = workload, .client = client, .results = results};
+    s.start_ns = s.due_ns = clock_ns();
+    bool terminal = isatty(STDERR_FILENO);
+    while (s.ended < phase->count) {
+        /* One at a time, so that no request's clock runs while another's body is built. */
+        bool sends = has_room(&s) && s.due_ns <= clock_ns();
+        if (sends)
+            send_next(&s);
+        client_work(client, sends ? 0 : ms_to_wait(&s));
+        collect(&s);
+        if (terminal)
+            show_progress(&s);
+    }
+    if (terminal)
+        fputs(CLEAR_LINE, stderr);
+}

@@ -1,0 +1,19 @@
+/* phase.h: sends a run of a workload's requests, in a closed or an open loop, and waits for them
+ * all. Shows its progress if standard error is a terminal. One thread. */
+#pragma once
+
+#include "loadtest/client.h"
+#include "loadtest/results.h"
+#include "loadtest/workload.h"
+
+struct phase {
+    const char *title;
+    size_t first, count; /* of the workload's requests */
+    size_t concurrency;
+    /* Requests are due at the workload's times and are timed from then, even if they must wait for
+     * room. Otherwise each is sent as soon as there is room, and timed from that. */
+    bool open_loop;
+};
+
+void phase_run(const struct phase *phase, const struct workload *workload, struct client *client,
+               struct results *results);

@@ -1,0 +1,19 @@
+/* picture.h: made-up pictures that compress about as photographs do, so that uploading and decoding
+ * them costs what it would in real use. Any thread. */
+#pragma once
+
+#include <stdint.h>
+
+#include "lib/base/buf.h"
+
+enum picture_format { PICTURE_JPEG, PICTURE_PNG };
+
+/* As in its media type. */
+static inline const char *picture_format_name(enum picture_format format) {
+    return format == PICTURE_JPEG ? "jpeg" : "png";
+}
+
+/* Appends the file. Every part of the picture depends on the seed. Running out of memory ends the
+ * process. */
+void picture_make(uint64_t seed, int width, int height, enum picture_format format,
+                  struct buf *file);

@@ -1,0 +1,115 @@
+#include "loadtest/reply.h"
+
+#include <jansson.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/macros.h"
+
+enum { MAX_PENDING_BYTES = 1 << 20 };
+
+void reply_fail(struct reply *r, const char *cause, const char *message) {
+    if (*r->cause)
+        return;
+    snprintf(r->cause, sizeof r->cause, "%s", cause);
+    error_set(&r->failure, ST_IO, "%s", message);
+    /* It is the server's text, and goes on one line of a terminal. */
+    for (char *c = r->failure.text; *c; c++)
+        *c = (uint8_t)*c < ' ' ? ' ' : *c;
+}
+
+/* The message of an error in OpenAI's shape, or else the whole text. */
+static const char *message_of(const json_t *body, const char *text) {
+    const char *message =
+        json_string_value(json_object_get(json_object_get(body, "error"), "message"));
+    return message ? message : text;
+}
+
+static bool has_text(const json_t *delta) {
+    static const char *const keys[] = {"content", "reasoning", "reasoning_content"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (json_string_length(json_object_get(delta, keys[i])))
+            return true;
+    return json_array_size(json_object_get(delta, "tool_calls"));
+}
+
+static void read_choice(struct reply *r, const json_t *choice, uint64_t now_ns) {
+    const json_t *delta = json_object_get(choice, "delta");
+    bool text = has_text(delta), ends = json_is_string(json_object_get(choice, "finish_reason"));
+    r->first_ns = r->first_ns ? r->first_ns : now_ns;
+    r->last_ns = now_ns;
+    r->finished |= ends;
+    if (text && !r->first_text_ns)
+        r->first_text_ns = now_ns;
+    /* A token may have no text yet, but a bare role or ending is no token. */
+    if (!text && (ends || json_is_string(json_object_get(delta, "role"))))
+        return;
+    if (r->last_token_ns)
+        samples_add(&r->gaps_ms, 1000 * clock_seconds(now_ns - r->last_token_ns));
+    r->last_token_ns = now_ns;
+    r->output_tokens += !r->counted;
+}
+
+static void read_usage(struct reply *r, const json_t *usage) {
+    const json_t *output = json_object_get(usage, "completion_tokens");
+    if (!json_is_integer(output))
+        return;
+    r->counted = true;
+    r->output_tokens = json_integer_value(output);
+    r->input_tokens = json_integer_value(json_object_get(usage, "prompt_tokens"));
+}
+
+static void read_line(struct reply *r, const char *line, uint64_t now_ns) {
+    if (strncmp(line, "data:", 5) != 0)
+        return;
+    const char *data = line + 5 + strspn(line + 5, " ");
+    if (strncmp(data, "[DONE]", 6) == 0)
+        return;
+    json_t *event = json_loads(data, JSON_ALLOW_NUL, NULL);
+    const json_t *error = json_object_get(event, "error");
+    const json_t *choice = json_array_get(json_object_get(event, "choices"), 0);
+    if (!json_is_object(event))
+        reply_fail(r, "bad_stream", data);
+    else if (error && !json_is_null(error))
+        reply_fail(r, "stream_error", message_of(event, data));
+    else if (choice)
+        read_choice(r, choice, now_ns);
+    read_usage(r, json_object_get(event, "usage"));
+    json_decref(event);
+}
+
+bool reply_read(struct reply *r, long status, const char *bytes, size_t len, uint64_t now_ns) {
+    buf_append(&r->pending, bytes, len);
+    if (status != 200)
+        return r->pending.len <= MAX_PENDING_BYTES;
+    size_t done = 0;
+    for (char *end; (end = memchr(r->pending.data + done, '\n', r->pending.len - done));) {
+        *end = '\0';
+        read_line(r, r->pending.data + done, now_ns);
+        done = (size_t)(end + 1 - r->pending.data);
+    }
+    buf_drop(&r->pending, done);
+    if (r->pending.len > MAX_PENDING_BYTES)
+        reply_fail(r, "bad_stream", "a line is longer than 1 MiB");
+    return !*r->cause;
+}
+
+void reply_end(struct reply *r, long status, uint64_t now_ns) {
+    r->end_ns = now_ns;
+    if (status != 0 && status != 200) {
+        const char *text = r->pending.len ? r->pending.data : "";
+        json_t *body = json_loads(text, 0, NULL);
+        char cause[sizeof r->cause];
+        snprintf(cause, sizeof cause, "http_%d", (int)status);
+        reply_fail(r, cause, message_of(body, text));
+        json_decref(body);
+    }
+    if (!r->finished)
+        reply_fail(r, "unfinished", "the stream ended without a finish_reason");
+}
+
+void reply_free(struct reply *r) {
+    samples_free(&r->gaps_ms);
+    buf_free(&r->pending);
+}

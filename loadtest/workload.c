@@ -1,0 +1,143 @@
+#include "loadtest/workload.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "lib/base/base64.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+#include "lib/base/rng.h"
+
+struct workload {
+    const struct settings *settings;
+    char *model;     /* as JSON */
+    char **pictures; /* in base64 */
+    size_t n_pictures;
+};
+
+/* Common enough to be one token each, after a space, in any real tokenizer. */
+static const char *const words[] = {
+    "air",   "back",  "bird",  "black", "blue",  "boat", "book",  "box",   "call", "car",  "city",
+    "cold",  "come",  "day",   "dog",   "door",  "down", "end",   "eye",   "face", "far",  "field",
+    "find",  "fire",  "fish",  "food",  "give",  "good", "green", "hand",  "high", "home", "house",
+    "keep",  "land",  "light", "line",  "long",  "look", "make",  "map",   "moon", "name", "near",
+    "night", "old",   "open",  "paper", "place", "rain", "red",   "river", "road", "room", "sea",
+    "small", "stone", "sun",   "table", "time",  "tree", "water", "white", "wind"};
+
+enum stream { STREAM_NUMBERS, STREAM_WORDS, STREAM_PICTURES, STREAM_ARRIVALS };
+
+static uint64_t random_for(const struct workload *w, enum stream stream, size_t index) {
+    return rng_at(rng_at((uint64_t)w->settings->seed, stream), index);
+}
+
+/* Requests with pictures are spread evenly, so their share is exact. This many come before one. */
+static size_t image_requests(const struct workload *w, size_t before) {
+    return (size_t)ceil((double)before * w->settings->image_share);
+}
+
+bool workload_has_images(const struct workload *w, size_t request) {
+    return image_requests(w, request + 1) > image_requests(w, request);
+}
+
+static enum status make_pictures(struct workload *w, size_t count, struct error *err) {
+    const struct settings *s = w->settings;
+    size_t capacity = 0;
+    double bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct buf file = {0}, text = {0};
+        picture_make(random_for(w, STREAM_PICTURES, i), s->image_width, s->image_height,
+                     s->image_format, &file);
+        base64_encode(&text, file.data, file.len);
+        w->pictures = xgrow(w->pictures, &capacity, i + 1, sizeof *w->pictures);
+        w->pictures[w->n_pictures++] = xmemdup(text.data, text.len);
+        bytes += (double)text.len;
+        buf_free(&file);
+        buf_free(&text);
+        /* They are all much alike, so the first already tells. */
+        double expected = bytes / (double)w->n_pictures * (double)count;
+        if (expected > (double)s->max_image_memory)
+            return error_set(err, ST_TOO_LARGE,
+                             "%zu pictures would take about %.0f MiB; raise --max-image-memory, "
+                             "lower --num-prompts, or repeat pictures with --distinct-images",
+                             count, ceil(expected / (1 << 20)));
+    }
+    return ST_OK;
+}
+
+struct workload *workload_new(const struct settings *s, struct error *err) {
+    json_t *model = json_string(s->model);
+    if (!model) {
+        error_set(err, ST_INVALID, "--model is not UTF-8");
+        return NULL;
+    }
+    struct workload *w = xcalloc(1, sizeof *w);
+    w->settings = s;
+    w->model = json_dumps(model, JSON_ENCODE_ANY);
+    json_decref(model);
+    size_t count = image_requests(w, (size_t)(s->num_warmups + s->num_prompts)) *
+                   (size_t)s->images_per_request;
+    if (s->distinct_images)
+        count = MIN(count, (size_t)s->distinct_images);
+    if (make_pictures(w, count, err) == ST_OK)
+        return w;
+    workload_free(w);
+    return NULL;
+}
+
+void workload_free(struct workload *w) {
+    if (!w)
+        return;
+    for (size_t i = 0; i < w->n_pictures; i++)
+        free(w->pictures[i]);
+    free(w->pictures);
+    free(w->model);
+    free(w);
+}
+
+/* The first words spell the request's number, so no two prompts share more than a few. */
+static void append_prompt(const struct workload *w, size_t request, struct buf *body) {
+    enum { NUMBER_WORDS = 5 };
+    uint64_t number = random_for(w, STREAM_NUMBERS, 0) + request;
+    struct rng rng = {.seed = random_for(w, STREAM_WORDS, request)};
+    for (int64_t i = 0; i < w->settings->input_len; i++, number /= COUNT_OF(words)) {
+        buf_puts(body, i ? " " : "\"");
+        buf_puts(body, words[(i < NUMBER_WORDS ? number : rng_next(&rng)) % COUNT_OF(words)]);
+    }
+    buf_putc(body, '"');
+}
+
+static void append_parts(const struct workload *w, size_t request, struct buf *body) {
+    size_t count = (size_t)w->settings->images_per_request;
+    size_t first = image_requests(w, request) * count;
+    buf_putc(body, '[');
+    for (size_t i = 0; i < count; i++) {
+        buf_printf(body, "{\"type\":\"image_url\",\"image_url\":{\"url\":\"data:image/%s;base64,",
+                   picture_format_name(w->settings->image_format));
+        buf_puts(body, w->pictures[(first + i) % w->n_pictures]);
+        buf_puts(body, "\"}},");
+    }
+    buf_puts(body, "{\"type\":\"text\",\"text\":");
+    append_prompt(w, request, body);
+    buf_puts(body, "}]");
+}
+
+/* Written by hand: nothing here needs escaping, and jansson would take milliseconds a picture. */
+void workload_body(const struct workload *w, size_t request, struct buf *body) {
+    const struct settings *s = w->settings;
+    buf_printf(body,
+               "{\"model\":%s,\"stream\":true,\"stream_options\":{\"include_usage\":true},"
+               "\"max_tokens\":%" PRId64 ",\"temperature\":%g,%s"
+               "\"messages\":[{\"role\":\"user\",\"content\":",
+               w->model, s->max_tokens, s->temperature,
+               s->ignore_eos ? "\"ignore_eos\":true," : "");
+    if (workload_has_images(w, request))
+        append_parts(w, request, body);
+    else
+        append_prompt(w, request, body);
+    buf_puts(body, "}]}");
+}
+
+double workload_gap(const struct workload *w, size_t request) {
+    return -logf(rng_unit(random_for(w, STREAM_ARRIVALS, request))) / w->settings->request_rate;
+}
