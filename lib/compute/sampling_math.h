@@ -10,6 +10,8 @@
 /* A token's depth is (best score - its score) / temperature. Past this depth it has no weight that
  * a float could hold beside the best, and no noise can lift it to the top. */
 #define SAMPLING_MAX_DEPTH 31.0F
+/* A colder row is greedy: dividing by less could overflow. */
+#define SAMPLING_MIN_TEMPERATURE 1e-6F
 
 static inline HOST_AND_DEVICE bool sampling_penalises(const struct sampling *s) {
     return s->repetition_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0;

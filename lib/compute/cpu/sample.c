@@ -130,7 +130,7 @@ static void sample_row(const void *context, uint32_t index) {
         }
     }
     out->broken = has_nan || isinf(s.best);
-    if (!out->broken && s.temperature > 0)
+    if (!out->broken && s.temperature >= SAMPLING_MIN_TEMPERATURE)
         out->token = draw(&s, row);
     if (!out->broken && row->sampling.logprobs)
         write_logprobs(tensor_row(op->logits, index), s.n, row->sampling.top_logprobs, out);

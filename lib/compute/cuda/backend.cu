@@ -1,0 +1,181 @@
+/* The CUDA device: memory, the stream, fences and graphs. */
+#include "lib/compute/cuda/backend.cuh"
+
+#include <cstdio>
+
+#include "lib/base/version.h"
+
+struct graph {
+    cudaGraphExec_t exec;
+    graph *next;
+};
+
+void cuda_fail(device *d, const char *what, const char *why) {
+    if (d->error.code != ST_OK)
+        return;
+    d->error.code = ST_DEVICE;
+    snprintf(d->error.text, sizeof d->error.text, "CUDA failed in %s: %s", what, why);
+}
+
+bool cuda_check(device *d, cudaError_t result, const char *what) {
+    if (result != cudaSuccess)
+        cuda_fail(d, what, cudaGetErrorString(result));
+    return result == cudaSuccess;
+}
+
+namespace {
+
+void close_device(device *d) {
+    CudaDevice *c = cuda(d);
+    while (graph *g = c->graphs) {
+        c->graphs = g->next;
+        cudaGraphExecDestroy(g->exec);
+        delete g;
+    }
+    blas_close(c->blas);
+    cudaFree(c->workspace);
+    for (cudaEvent_t fence : c->fences)
+        if (fence)
+            cudaEventDestroy(fence);
+    if (c->stream)
+        cudaStreamDestroy(c->stream);
+    delete c;
+}
+
+void *alloc(device *d, size_t bytes, bool host) {
+    void *memory = nullptr;
+    cudaError_t result = host ? cudaMallocHost(&memory, bytes) : cudaMalloc(&memory, bytes);
+    if (result == cudaErrorMemoryAllocation) {
+        cudaGetLastError(); /* the caller reports it, with sizes */
+        return nullptr;
+    }
+    if (!cuda_check(d, result, "an allocation"))
+        return nullptr;
+    if (host)
+        memset(memory, 0, bytes);
+    else
+        cuda_check(d, cudaMemsetAsync(memory, 0, bytes, cuda(d)->stream), "clearing memory");
+    return memory;
+}
+
+void release(device *, void *memory, bool host) {
+    host ? cudaFreeHost(memory) : cudaFree(memory);
+}
+
+void upload(device *d, void *to, const void *from, size_t bytes) {
+    cuda_check(d, cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cuda(d)->stream),
+               "an upload");
+}
+
+void download(device *d, void *to, const void *from, size_t bytes) {
+    cuda_check(d, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, cuda(d)->stream),
+               "a download");
+}
+
+void fence_set(device *d, uint32_t fence) {
+    cuda_check(d, cudaEventRecord(cuda(d)->fences[fence], cuda(d)->stream), "setting a fence");
+}
+
+/* A failure counts as passed, so that the wait that follows reports it. */
+bool fence_passed(device *d, uint32_t fence) {
+    return cudaEventQuery(cuda(d)->fences[fence]) != cudaErrorNotReady;
+}
+
+void fence_wait(device *d, uint32_t fence) {
+    cuda_check(d, cudaEventSynchronize(cuda(d)->fences[fence]), "queued work");
+}
+
+void memory(device *d, uint64_t *total, uint64_t *available) {
+    cuda_check(d, cudaMemGetInfo(available, total), "reading the free memory");
+}
+
+void record_begin(device *d) {
+    cuda_check(d, cudaStreamBeginCapture(cuda(d)->stream, cudaStreamCaptureModeThreadLocal),
+               "starting a graph");
+}
+
+graph *record_end(device *d) {
+    CudaDevice *c = cuda(d);
+    cudaGraph_t recorded;
+    cudaGraphExec_t exec;
+    if (!cuda_check(d, cudaStreamEndCapture(c->stream, &recorded), "recording a graph"))
+        return nullptr;
+    bool made = cuda_check(d, cudaGraphInstantiateWithFlags(&exec, recorded, 0), "making a graph");
+    cudaGraphDestroy(recorded);
+    if (!made)
+        return nullptr;
+    cuda_check(d, cudaGraphUpload(exec, c->stream), "uploading a graph");
+    return c->graphs = new graph{exec, c->graphs};
+}
+
+void replay(device *d, graph *g) {
+    cuda_check(d, cudaGraphLaunch(g->exec, cuda(d)->stream), "replaying a graph");
+}
+
+ops make_ops() {
+    ops table{};
+    table.close = close_device;
+    table.alloc = alloc;
+    table.release = release;
+    table.upload = upload;
+    table.download = download;
+    table.fence_set = fence_set;
+    table.fence_passed = fence_passed;
+    table.fence_wait = fence_wait;
+    table.memory = memory;
+    table.record_begin = record_begin;
+    table.record_end = record_end;
+    table.replay = replay;
+    table.takes_head_dim = cuda_takes_head_dim;
+    table.experts_scratch = cuda_experts_scratch;
+    table.fill_random = cuda_fill_random;
+    table.embed = cuda_embed;
+    table.patchify = cuda_patchify;
+    table.norm = cuda_norm;
+    table.linear = cuda_linear;
+    table.rope_store = cuda_rope_store;
+    table.attention = cuda_attention;
+    table.experts = cuda_experts;
+    table.feed = cuda_feed;
+    table.sample = cuda_sample;
+    return table;
+}
+
+const ops cuda_ops = make_ops();
+
+device *unavailable(error *err, const char *what, const char *why) {
+    err->code = ST_UNAVAILABLE;
+    snprintf(err->text, sizeof err->text, "%s: %s", what, why);
+    return nullptr;
+}
+
+} // namespace
+
+extern "C" __attribute__((visibility("default"))) device *tessera_cuda_open(const char *version,
+                                                                            error *err) {
+    if (strcmp(version, TESSERA_VERSION) != 0)
+        return unavailable(err, "the CUDA backend is of another release", TESSERA_VERSION);
+    cudaDeviceProp card;
+    cudaError_t found = cudaGetDeviceProperties(&card, 0);
+    if (found != cudaSuccess)
+        return unavailable(err, "no usable GPU", cudaGetErrorString(found));
+    if (card.major < 8)
+        return unavailable(err, "the GPU is older than Ampere (compute capability 8.0)", card.name);
+
+    CudaDevice *c = new CudaDevice{};
+    c->op = &cuda_ops;
+    c->act = DTYPE_BF16;
+    c->is_gpu = true;
+    c->multiprocessors = uint32_t(card.multiProcessorCount);
+    snprintf(c->name, sizeof c->name, "cuda (%.80s)", card.name);
+    cuda_check(c, cudaStreamCreateWithFlags(&c->stream, cudaStreamNonBlocking), "opening the GPU");
+    for (cudaEvent_t &fence : c->fences)
+        cuda_check(c, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "making a fence");
+    if (cuda_check(c, cudaMalloc(&c->workspace, WORKSPACE_BYTES), "reserving the workspace"))
+        c->blas = blas_open(c);
+    if (c->error.code == ST_OK)
+        return c;
+    *err = c->error;
+    close_device(c);
+    return nullptr;
+}

@@ -1,0 +1,66 @@
+/* backend.cuh: what the CUDA backend's files share. lib/compute/ops.h specifies each op.
+ * All work goes to one stream. Activations and matrices are bf16, and sums are fp32. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "lib/base/macros.h"
+#include "lib/compute/ops.h"
+
+using bf16 = __nv_bfloat16;
+
+struct Blas;
+
+/* For cuBLASLt and for split attention, which never run at once. */
+constexpr size_t WORKSPACE_BYTES = 64 << 20;
+
+struct CudaDevice : device {
+    cudaStream_t stream;
+    cudaEvent_t fences[DEVICE_FENCES];
+    uint32_t multiprocessors;
+    void *workspace;
+    Blas *blas;
+    graph *graphs;
+};
+
+inline CudaDevice *cuda(device *d) {
+    return static_cast<CudaDevice *>(d);
+}
+
+/* Both keep the first failure as the device's error. */
+void cuda_fail(device *d, const char *what, const char *why);
+bool cuda_check(device *d, cudaError_t result, const char *what);
+
+struct Launch {
+    const char *name;
+    dim3 grid, block;
+    size_t shared_bytes = 0;
+};
+
+template <class... Params, class... Args>
+void launch(device *d, const Launch &l, void (*kernel)(Params...), const Args &...args) {
+    if (l.shared_bytes > 48 << 10)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             int(l.shared_bytes));
+    kernel<<<l.grid, l.block, l.shared_bytes, cuda(d)->stream>>>(args...);
+    cuda_check(d, cudaGetLastError(), l.name);
+}
+
+Blas *blas_open(device *d); /* NULL on failure */
+void blas_close(Blas *blas);
+/* cuda_linear for ACT_NONE and ACT_GELU_TANH, at any number of rows. */
+void blas_linear(device *d, const linear_op &op);
+
+void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std);
+void cuda_embed(device *d, const embed_op *op);
+void cuda_patchify(device *d, const patchify_op *op);
+void cuda_norm(device *d, const norm_op *op);
+void cuda_rope_store(device *d, const rope_store_op *op);
+void cuda_linear(device *d, const linear_op *op);
+bool cuda_takes_head_dim(uint32_t dim);
+void cuda_attention(device *d, const attention_op *op);
+size_t cuda_experts_scratch(const experts *e, uint32_t max_rows);
+void cuda_experts(device *d, const experts_op *op);
+void cuda_feed(device *d, const feed_op *op);
+void cuda_sample(device *d, const sample_op *op);

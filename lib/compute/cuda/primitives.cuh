@@ -1,0 +1,203 @@
+/* primitives.cuh: the instructions and small device functions that kernels are built from.
+ * Everything here runs on sm_80 and later. */
+#pragma once
+
+#include "lib/compute/cuda/backend.cuh"
+
+#define DEVICE __device__ __forceinline__
+
+constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
+
+template <class T>
+DEVICE T *row_of(const tensor &t, size_t row) {
+    return static_cast<T *>(t.data) + row * t.stride;
+}
+
+DEVICE uint32_t pack(float low, float high) {
+    __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return *reinterpret_cast<uint32_t *>(&pair);
+}
+
+DEVICE float2 unpack(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+/* Eight values: one 16-byte access in bf16, two in fp32. */
+struct Eight {
+    float v[8];
+};
+
+DEVICE Eight load8(const bf16 *from) {
+    uint4 bits = *reinterpret_cast<const uint4 *>(from);
+    float2 a = unpack(bits.x), b = unpack(bits.y), c = unpack(bits.z), d = unpack(bits.w);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+DEVICE Eight load8(const float *from) {
+    float4 a = reinterpret_cast<const float4 *>(from)[0];
+    float4 b = reinterpret_cast<const float4 *>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+DEVICE void store8(bf16 *to, const Eight &e) {
+    *reinterpret_cast<uint4 *>(to) = {pack(e.v[0], e.v[1]), pack(e.v[2], e.v[3]),
+                                      pack(e.v[4], e.v[5]), pack(e.v[6], e.v[7])};
+}
+
+DEVICE void store8(float *to, const Eight &e) {
+    reinterpret_cast<float4 *>(to)[0] = {e.v[0], e.v[1], e.v[2], e.v[3]};
+    reinterpret_cast<float4 *>(to)[1] = {e.v[4], e.v[5], e.v[6], e.v[7]};
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
+DEVICE float swiglu(float gate, float up) {
+    return gate * sigmoid(gate) * up;
+}
+
+DEVICE float fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+struct Sum {
+    template <class T>
+    DEVICE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Max {
+    template <class T>
+    DEVICE T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+/* Every lane of each aligned run of WIDTH lanes gets that run's result. */
+template <int WIDTH = 32, class T, class Op>
+DEVICE T warp_reduce(T value, Op op) {
+#pragma unroll
+    for (int step = WIDTH / 2; step > 0; step /= 2)
+        value = op(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+/* Every thread gets the result, in a fixed order. T's zero must be neutral for `op`. */
+template <class T, class Op>
+DEVICE T block_reduce(T value, Op op) {
+    __shared__ T partial[32];
+    uint32_t lane = threadIdx.x % 32;
+    value = warp_reduce(value, op);
+    __syncthreads(); /* an earlier call may still be reading */
+    if (lane == 0)
+        partial[threadIdx.x / 32] = value;
+    __syncthreads();
+    return warp_reduce(lane < blockDim.x / 32 ? partial[lane] : T(0), op);
+}
+
+/* A value and its index as one integer that orders by value, and then by lower index. */
+using Ranked = unsigned long long;
+
+DEVICE Ranked ranked(float value, uint32_t index) {
+    uint32_t bits = __float_as_uint(value + 0.0F); /* -0 ties with 0 */
+    return Ranked(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~index;
+}
+
+DEVICE uint32_t ranked_index(Ranked r) {
+    return ~uint32_t(r);
+}
+
+DEVICE float ranked_value(Ranked r) {
+    uint32_t bits = uint32_t(r >> 32);
+    return __uint_as_float(bits >> 31 ? bits & 0x7FFFFFFF : ~bits);
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* Starts copying 16 bytes to shared memory; with `real` false, zeros, and nothing is read. */
+DEVICE void copy_async(void *to, const void *from, bool real) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(real ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copies_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits until at most PENDING committed groups of this thread are unfinished. */
+template <int PENDING>
+DEVICE void copies_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* For data that is read once: it leaves the first-level cache to what is read again. */
+DEVICE uint4 load_streaming(const void *from) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
+    return v;
+}
+
+/* Loads 8x8 matrices from shared memory: lane l names row l % 8 of matrix l / 8. */
+DEVICE uint4 load_matrices4(const bf16 *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+DEVICE uint2 load_matrices2(const bf16 *row) {
+    uint2 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m.x), "=r"(m.y)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+DEVICE uint4 load_transposed4(const bf16 *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+DEVICE uint2 load_transposed2(const bf16 *row) {
+    uint2 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m.x), "=r"(m.y)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return m;
+}
+
+/* c (16x8) += a (16x16) b (16x8). With g = lane / 4 and t = lane % 4, a lane holds
+ *   c: row g, columns 2t and 2t + 1; then the same of row g + 8
+ *   a: depths 2t and 2t + 1 of row g; of row g + 8; then both again at depth + 8
+ *   b: depths 2t and 2t + 1 of column g; then at depth + 8 */
+DEVICE void mma(float (&c)[4], const uint4 &a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/* The same at half the depth. */
+DEVICE void mma(float (&c)[4], const uint2 &a, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+}

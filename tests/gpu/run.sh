@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU. The parts run side by side; name some to run only those.
+# TESSERA_BUILD is a build or a dist tree with the test programs, and PYTHON has transformers.
+set -uo pipefail
+cd "$(dirname "$0")/../.." || exit 1
+export TESSERA_BUILD=${TESSERA_BUILD:-build} TESSERA_TEST_DEVICE=cuda PYTHONUNBUFFERED=1
+python=${PYTHON:-python3}
+
+unit_test() {
+    find "$TESSERA_BUILD/bin" "$TESSERA_BUILD/tests/unit/compute" -name "$1" -type f 2>/dev/null |
+        head -n 1
+}
+
+kernels() {
+    "$@" "$(unit_test ops_test)" && "$@" "$(unit_test sample_test)"
+}
+
+run_part() {
+    case $1 in
+    ops) kernels env ;;
+    memcheck | racecheck | synccheck) kernels compute-sanitizer --tool "$1" --error-exitcode 1 ;;
+    load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
+    logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
+    *) echo "there is no part called $1" && return 1 ;;
+    esac
+}
+
+(($#)) || set -- ops memcheck racecheck synccheck load logits
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
+for part; do
+    { run_part "$part" >"$logs/$part" 2>&1 && touch "$logs/$part.passed"; echo "took $SECONDS s" >>"$logs/$part"; } &
+done
+wait
+
+failed=0
+for part; do
+    echo "==== $part"
+    grep -v '^\[ RUN ' "$logs/$part"
+    [[ -e $logs/$part.passed ]] || failed=$((failed + 1))
+done
+echo "$(($# - failed)) passed, $failed failed"
+((failed == 0))

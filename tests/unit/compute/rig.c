@@ -1,0 +1,133 @@
+#include "tests/unit/compute/rig.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+#include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/base/mem.h"
+#include "lib/base/version.h"
+#include "lib/compute/cpu/cpu.h"
+#include "tests/unit/compute/plain.h"
+
+struct reported {
+    float value, scale; /* an error is judged against the size of its row */
+};
+
+struct rig {
+    struct device *dev;
+    struct rng rng;
+    struct reported *values;
+    size_t n, capacity;
+};
+
+bool rig_on_gpu(void) {
+    const char *name = getenv("TESSERA_TEST_DEVICE");
+    return name && strcmp(name, "cuda") == 0;
+}
+
+struct device *rig_open_subject(void) {
+    if (!rig_on_gpu())
+        return cpu_open(3);
+    const char *build = getenv("TESSERA_BUILD");
+    char *path = xasprintf("%s/lib/tessera/libtessera-cuda.so", build ? build : "build");
+    void *library = dlopen(path, RTLD_NOW);
+    free(path);
+    struct error err = {0};
+    struct device *d =
+        library ? ((cuda_open_fn *)dlsym(library, CUDA_OPEN_SYMBOL))(TESSERA_VERSION, &err) : NULL;
+    if (!d) {
+        fprintf(stderr, "%s\n", library ? err.text : dlerror());
+        exit(1);
+    }
+    return d;
+}
+
+struct rng *rig_rng(struct rig *rig) {
+    return &rig->rng;
+}
+
+struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols,
+                         float std) {
+    struct tensor t = device_tensor(rig->dev, type, rows, cols);
+    size_t n = rows * t.stride;
+    uint64_t seed = rng_next(&rig->rng);
+    uint16_t *rounded = xcalloc(n, sizeof *rounded);
+    for (size_t i = 0; i < n; i++)
+        rounded[i] = f32_to_bf16(rng_uniform(seed, i, 0, std));
+    void *typed = xmalloc(tensor_bytes(t));
+    dtype_convert(typed, type, rounded, DTYPE_BF16, n);
+    rig->dev->op->upload(rig->dev, t.data, typed, tensor_bytes(t));
+    free(typed);
+    free(rounded);
+    return t;
+}
+
+void rig_read(struct device *d, void *to, const void *from, size_t bytes) {
+    struct error err;
+    d->op->download(d, to, from, bytes);
+    if (device_finish(d, &err) != ST_OK)
+        fail_msg("%s", err.text);
+}
+
+static void add(struct rig *rig, float value, float scale) {
+    rig->values = xgrow(rig->values, &rig->capacity, rig->n + 1, sizeof *rig->values);
+    rig->values[rig->n++] = (struct reported){value, scale};
+}
+
+void rig_report_value(struct rig *rig, float value) {
+    add(rig, value, 1);
+}
+
+void rig_report(struct rig *rig, struct tensor t) {
+    struct tensor host = t;
+    host.data = xmalloc(tensor_bytes(t));
+    rig_read(rig->dev, host.data, t.data, tensor_bytes(t));
+    float *row = xcalloc(t.stride, sizeof *row);
+    for (uint32_t r = 0; r < t.rows; r++) {
+        dtype_convert(row, DTYPE_F32, tensor_row(host, r), t.type, t.stride);
+        double squares = 0;
+        for (size_t c = 0; c < t.stride; c++)
+            squares += (double)row[c] * row[c];
+        for (size_t c = 0; c < t.stride; c++)
+            add(rig, row[c], (float)sqrt(squares / (double)t.stride) + fabsf(row[c]));
+    }
+    free(row);
+    free(host.data);
+}
+
+static struct rig run_on(struct device *d, rig_case *run, const void *params) {
+    struct rig rig = {.dev = d, .rng = {.seed = 7}};
+    run(&rig, d, params);
+    device_close(d);
+    return rig;
+}
+
+void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt, ...) {
+    /* Rounding to bfloat16 is off by up to 0.004 of a value, and an op rounds up to three times. */
+    float limit = rig_on_gpu() && !exact ? 0.02F : 2e-5F;
+    struct rig got = run_on(rig_open_subject(), run, params);
+    struct rig want = run_on(rig_on_gpu() ? cpu_open(0) : plain_open(), run, params);
+    assert_int_equal(got.n, want.n);
+    assert_true(want.n > 0);
+    size_t wrong = 0;
+    for (size_t i = 0; i < want.n; i++) {
+        if (fabsf(got.values[i].value - want.values[i].value) <= limit * want.values[i].scale)
+            continue;
+        if (wrong++ < 4)
+            print_error("value %zu is %g, not %g\n", i, got.values[i].value, want.values[i].value);
+    }
+    free(got.values);
+    free(want.values);
+    char name[200];
+    va_list args;
+    va_start(args, fmt);
+    vsnprintf(name, sizeof name, fmt, args);
+    va_end(args);
+    if (wrong)
+        fail_msg("%s: %zu of %zu values are wrong", name, wrong, want.n);
+}

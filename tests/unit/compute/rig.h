@@ -1,0 +1,27 @@
+/* rig.h: runs one case on two devices, with the same seeded inputs, and compares what it reports.
+ */
+#pragma once
+
+#include "lib/base/rng.h"
+#include "lib/compute/device.h"
+
+struct rig;
+typedef void rig_case(struct rig *rig, struct device *d, const void *params);
+
+/* TESSERA_TEST_DEVICE=cuda checks CUDA against the CPU; otherwise the CPU is checked against
+ * plain loops in double precision. */
+bool rig_on_gpu(void);
+/* The device under test, for the caller to close. */
+struct device *rig_open_subject(void);
+/* Fails the running test unless every value is within the devices' limit. `exact` allows only
+ * float32 noise, on any device. */
+void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt, ...)
+    __attribute__((format(printf, 4, 5)));
+
+struct rng *rig_rng(struct rig *rig);
+/* Seeded values that bfloat16 holds exactly, so that both devices start from the same numbers. */
+struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols, float std);
+void rig_report(struct rig *rig, struct tensor t);
+void rig_report_value(struct rig *rig, float value);
+/* Waits for the device, and copies. */
+void rig_read(struct device *d, void *to, const void *from, size_t bytes);
