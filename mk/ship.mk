@@ -16,7 +16,7 @@ run:
 	@$(DEPS) build
 	@$(MAKE) $(if $(USES_GPU),all,programs)
 	$(if $(NVCC),,$(if $(HAS_GPU),@echo 'Serving on the CPU though there is a GPU: $(NO_NVCC)'))
-	$(if $(ONE_TILE),@echo 'On the CPU each picture is one tile, to answer in seconds.')
+	$(if $(ONE_TILE),@echo 'On the CPU each picture is one tile so that answers take seconds.')
 	$(BUILD)/bin/tessera serve $(MODEL) \
 	    $(if $(ONE_TILE),--mm-processor-kwargs '{"do_image_splitting": false}') $(ARGS)
 
