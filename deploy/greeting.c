@@ -9,7 +9,8 @@
     "E8smC7OYKWJh+o7Hc/0dO8sbcRMVbZe+hw8AAAAASUVORK5CYII="
 
 #define CHAT(content)                                                                              \
-    "{\"max_tokens\": 64, \"messages\": [{\"role\": \"user\", \"content\": " content "}]}"
+    "{\"temperature\": 0, \"max_tokens\": 64, "                                                    \
+    "\"messages\": [{\"role\": \"user\", \"content\": " content "}]}"
 #define CHAT_ABOUT(url, question)                                                                  \
     CHAT("[{\"type\": \"image_url\", \"image_url\": {\"url\": \"" url "\"}}, "                     \
          "{\"type\": \"text\", \"text\": \"" question "\"}]")
