@@ -17,7 +17,6 @@ enum { LONG_STRING_BYTES = 1024, BLOCK = 64 };
 struct lifted {
     const char *text;
     size_t len;
-    size_t end_in_rest; /* where its stand-in ends in what jansson reads */
 };
 
 struct scan {
@@ -60,13 +59,8 @@ static void note_string(struct scan *s, const char *begin, const char *quote) {
     s->marked |= len >= strlen(MARK) && memcmp(begin, MARK, strlen(MARK)) == 0;
     if (len < LONG_STRING_BYTES || !is_plain(begin, len))
         return;
-    const char *next = quote + 1;
-    while (next < s->end && is_space(*next))
-        next++;
-    if (next < s->end && *next == ':')
-        return;
     s->lifted = xgrow(s->lifted, &s->capacity, s->n_lifted + 1, sizeof *s->lifted);
-    s->lifted[s->n_lifted++] = (struct lifted){begin, len, 0};
+    s->lifted[s->n_lifted++] = (struct lifted){begin, len};
 }
 
 /* Whatever is broken is left for jansson to describe. */
@@ -96,29 +90,22 @@ static enum status scan(struct scan *s, struct json_limits limits, struct error 
             at = quote;
         }
     }
-    if (s->marked)
-        s->n_lifted = 0;
     return ST_OK;
 }
 
-static void write_rest(struct scan *s, struct buf *rest) {
+/* NULL if jansson refuses it, as it does when a stand-in is a key. */
+static json_t *load_rest(const struct scan *s) {
+    struct buf rest = {0};
     const char *at = s->text;
     for (size_t i = 0; i < s->n_lifted; i++) {
-        buf_append(rest, at, (size_t)(s->lifted[i].text - at));
-        buf_printf(rest, "%s%zu", MARK, i);
-        s->lifted[i].end_in_rest = rest->len;
+        buf_append(&rest, at, (size_t)(s->lifted[i].text - at));
+        buf_printf(&rest, "%s%zu", MARK, i);
         at = s->lifted[i].text + s->lifted[i].len;
     }
-    buf_append(rest, at, (size_t)(s->end - at));
-}
-
-static size_t original_position(const struct scan *s, size_t position) {
-    for (size_t i = s->n_lifted; i-- > 0;) {
-        const struct lifted *lifted = &s->lifted[i];
-        if (position >= lifted->end_in_rest)
-            return (size_t)(lifted->text - s->text) + lifted->len + position - lifted->end_in_rest;
-    }
-    return position;
+    buf_append(&rest, at, (size_t)(s->end - at));
+    json_t *json = json_loadb(rest.data, rest.len, JSON_ALLOW_NUL, NULL);
+    buf_free(&rest);
+    return json;
 }
 
 /* False if memory runs out. */
@@ -136,25 +123,19 @@ static bool put_back(const struct scan *s, json_t *value) {
     return true;
 }
 
-static enum status load(struct scan *s, json_t **out, struct error *err) {
-    size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY;
-    json_error_t why;
-    if (s->n_lifted) {
-        struct buf rest = {0};
-        write_rest(s, &rest);
-        *out = json_loadb(rest.data, rest.len, flags, &why);
-        buf_free(&rest);
+static enum status load(const struct scan *s, json_t **out, struct error *err) {
+    if (s->n_lifted && !s->marked && (*out = load_rest(s))) {
+        if (!put_back(s, *out))
+            return error_set(err, ST_NO_MEMORY, "does not fit in memory");
     } else {
-        *out = json_loadb(s->text, (size_t)(s->end - s->text), flags, &why);
+        json_error_t why;
+        *out =
+            json_loadb(s->text, (size_t)(s->end - s->text), JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
+        if (!*out)
+            return error_set(err, ST_INVALID, "is not valid JSON: %s (line %d, byte %d)", why.text,
+                             why.line, why.position);
     }
-    if (!*out)
-        return error_set(err, ST_INVALID, "is not valid JSON: %s (line %d, byte %zu)", why.text,
-                         why.line, original_position(s, (size_t)why.position));
-    if (!json_is_object(*out))
-        return error_set(err, ST_INVALID, "must be a JSON object");
-    if (s->n_lifted && !put_back(s, *out))
-        return error_set(err, ST_NO_MEMORY, "does not fit in memory");
-    return ST_OK;
+    return json_is_object(*out) ? ST_OK : error_set(err, ST_INVALID, "must be a JSON object");
 }
 
 enum status json_body_parse(const char *what, const char *text, size_t len,

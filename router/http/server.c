@@ -148,6 +148,7 @@ void http_server_close(struct http_server *s) {
     close(s->exchanges.hangups);
     h2o_evloop_t *loop = s->context.loop;
     h2o_context_dispose(&s->context);
+    free(s->context.queue); /* h2o 2.2 destroys it but does not free it */
     h2o_evloop_destroy(loop);
     h2o_config_dispose(&s->settings);
     free(s->url);

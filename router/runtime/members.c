@@ -30,6 +30,7 @@ static void receive(void *context, struct mail *mail) {
     struct link_event *event = (struct link_event *)mail;
     struct link *link = event->link;
     const Pb__Hello *hello = link_hello(link);
+    struct member *member = link_owner(link);
     switch (event->kind) {
     case LINK_OPENED:
         log_info("%s %s joined: pid %u on %s, %s", pool_role_name(hello->role), hello->id,
@@ -37,12 +38,13 @@ static void receive(void *context, struct mail *mail) {
         link_set_owner(link, dispatch_join(m->dispatch, hello, link, clock_ns()));
         break;
     case LINK_MESSAGE:
-        dispatch_receive(m->dispatch, link_owner(link), event->message, clock_ns());
+        dispatch_receive(m->dispatch, member, event->message, clock_ns());
         break;
     case LINK_CLOSED:
-        log_write(m->closing ? LOG_LEVEL_DEBUG : LOG_LEVEL_WARNING, "%s %s left: %s",
-                  pool_role_name(hello->role), hello->id, event->reason);
-        dispatch_leave(m->dispatch, link_owner(link), event->reason, clock_ns());
+        log_write(m->closing || member->state == MEMBER_DRAINING ? LOG_LEVEL_INFO
+                                                                 : LOG_LEVEL_WARNING,
+                  "%s %s left: %s", pool_role_name(hello->role), hello->id, event->reason);
+        dispatch_leave(m->dispatch, member, event->reason, clock_ns());
         break;
     }
     link_event_free(event);

@@ -1,0 +1,268 @@
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "lib/base/clock.h"
+#include "tests/unit/router/dispatch_world.h"
+
+#define SHARING ((struct dispatch_config){.cross_request_batching = true})
+
+static void expect_failure(const struct client *c, enum status code, const char *words) {
+    assert_null(c->job);
+    assert_int_equal(c->failure.code, code);
+    assert_non_null(strstr(c->failure.text, words));
+}
+
+static void expect_answer(const struct client *c) {
+    assert_null(c->job);
+    assert_string_equal(c->failure.text, "");
+    assert_int_equal(c->n_tokens, c->settings.max_tokens);
+}
+
+static void settle_and_free(struct world *w) {
+    world_settle(w);
+    world_free(w);
+}
+
+static uint64_t batches_for_six_requests(bool cross_request_batching) {
+    struct world *w =
+        world_new((struct dispatch_config){.cross_request_batching = cross_request_batching});
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 16);
+    world_submit(w, 1, 1, 1);
+    world_finish_cuts(w);
+    assert_int_equal(encoder->n_batches, 1); /* with no wait for company */
+    for (int i = 0; i < 5; i++)
+        world_submit(w, 1, 1, 1);
+    world_finish_cuts(w);
+    assert_int_equal(world_gauges(w).tile_queue_depth, 4);
+    world_settle(w);
+    uint64_t batches = w->metrics.encoder_batches;
+    assert_int_equal(w->metrics.encoder_tiles, 6);
+    world_free(w);
+    return batches;
+}
+
+static void test_tiles_that_wait_share_a_batch(void **state) {
+    (void)state;
+    assert_int_equal(batches_for_six_requests(true), 3);
+    assert_int_equal(batches_for_six_requests(false), 6);
+}
+
+static void test_a_huge_request_does_not_starve_a_small_one(void **state) {
+    (void)state;
+    struct world *w =
+        world_new((struct dispatch_config){.cross_request_batching = true, .max_cuts = 1});
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    world_submit(w, 8, 8, 1);
+    for (int i = 0; i < 4; i++)
+        world_finish_cut(w, 0, true);
+    struct client *small = world_submit(w, 1, 1, 1);
+    world_ask(small, 1);
+    world_finish_cut(w, 0, true);
+    assert_ptr_equal(w->cuts[0].client, small);
+    world_finish_cuts(w);
+    while (!world_generate(small))
+        assert_true(world_encode_tile(encoder));
+    /* The two batches in flight and one more turn of the huge request go first. */
+    assert_int_equal(w->metrics.encoder_tiles, 3 * 4 + 1);
+    settle_and_free(w);
+}
+
+static void test_work_goes_to_the_least_loaded(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *first = world_add_worker(w), *second = world_add_worker(w);
+    struct peer *encoders[] = {world_add_encoder(w, 4), world_add_encoder(w, 4)};
+    assert_ptr_equal(world_submit(w, 1, 1, 1)->worker, first);
+    assert_ptr_equal(world_submit(w, 1, 1, 1)->worker, second);
+    world_finish_cuts(w);
+    assert_int_equal(encoders[0]->n_batches, 1);
+    assert_int_equal(encoders[1]->n_batches, 1);
+    Pb__Message busy = *LINK_MESSAGE_OF(LOAD, load, (&(Pb__Load){.running = 3}));
+    dispatch_receive(w->dispatch, first->member, &busy, w->now);
+    assert_ptr_equal(world_submit(w, 0, 0, 1)->worker, second);
+    assert_ptr_equal(world_submit(w, 0, 0, 1)->worker, second);
+    world_drain(second);
+    assert_ptr_equal(world_submit(w, 0, 0, 1)->worker, first);
+    settle_and_free(w);
+}
+
+static void test_rows_go_in_pieces_and_are_made_again(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    w->row_width = LINK_ROWS_PIECE_BYTES / 4; /* two rows to a piece */
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    struct client *c = world_submit(w, 1, 3, 2);
+    world_finish_cuts(w);
+    while (world_encode_tile(encoder))
+        continue;
+    assert_int_equal(c->n_pieces, 0);
+    world_ask(c, 3);
+    assert_int_equal(c->n_pieces, 3 * 2);
+    assert_int_equal(world_gauges(w).embedding_bytes, 0);
+    world_generate(c);
+    world_preempt(c);
+    world_settle(w);
+    expect_answer(c);
+    assert_int_equal(c->n_cuts, 2);
+    assert_int_equal(w->metrics.encoder_tiles, 6);
+    world_free(w);
+}
+
+static void test_wanted_rows_push_out_early_ones(void **state) {
+    (void)state;
+    struct world *w =
+        world_new((struct dispatch_config){.embedding_memory = UINT64_C(2) * TILE_ROWS * 4 * 4});
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    struct client *early = world_submit(w, 1, 2, 1), *wanted = world_submit(w, 1, 2, 1);
+    world_finish_cuts(w);
+    while (world_encode_tile(encoder))
+        continue;
+    assert_int_equal(wanted->n_cuts, 0);
+    world_ask(wanted, 2);
+    assert_int_equal(wanted->n_cuts, 1);
+    expect_failure(world_submit(w, 1, 3, 1), ST_TOO_LARGE, "--embedding-memory");
+    world_settle(w);
+    expect_answer(early);
+    expect_answer(wanted);
+    assert_int_equal(early->n_cuts, 2);
+    world_free(w);
+}
+
+static void test_a_stream_moves_with_its_tokens_and_its_pause(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *worker = world_add_worker(w);
+    struct client *c = world_submit(w, 0, 0, 5);
+    world_generate(c);
+    dispatch_pause(w->dispatch, c->job, true);
+    world_lose(worker);
+    expect_failure(world_submit(w, 0, 0, 1), ST_UNAVAILABLE, "no worker");
+    world_wait(w, 59 * NS_PER_S);
+    worker = world_add_worker(w);
+    assert_true(c->paused);
+    world_send_stale(c, worker, 0);
+    dispatch_pause(w->dispatch, c->job, false);
+    world_settle(w);
+    expect_answer(c);
+    assert_int_equal(w->metrics.migrations, 1);
+    world_free(w);
+}
+
+static void test_waits_and_attempts_are_bounded(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *worker = world_add_worker(w), *encoder = world_add_encoder(w, 4);
+    struct client *picture = world_submit(w, 1, 1, 1), *text = world_submit(w, 0, 0, 1);
+    world_finish_cuts(w);
+    world_lose(encoder);
+    expect_failure(world_submit(w, 1, 1, 1), ST_UNAVAILABLE, "no encoder");
+    world_wait(w, 61 * NS_PER_S);
+    expect_failure(picture, ST_UNAVAILABLE, "no encoder became ready");
+    world_lose(worker);
+    world_wait(w, 61 * NS_PER_S);
+    expect_failure(text, ST_UNAVAILABLE, "no worker became ready");
+
+    world_add_worker(w);
+    encoder = world_add_encoder(w, 4);
+    picture = world_submit(w, 1, 1, 1);
+    world_finish_cuts(w);
+    for (int i = 0; i < 4; i++) {
+        assert_non_null(picture->job);
+        world_lose(encoder);
+        encoder = world_add_encoder(w, 4);
+    }
+    expect_failure(picture, ST_UNAVAILABLE, "4 encoders were lost");
+    for (text = world_submit(w, 0, 0, 1); text->job; world_add_worker(w))
+        world_lose(text->worker);
+    expect_failure(text, ST_UNAVAILABLE, "gave up after 8 attempts");
+    world_free(w);
+}
+
+static void test_refusals(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *first = world_add_worker(w);
+    struct client *fresh = world_submit(w, 0, 0, 3), *begun = world_submit(w, 0, 0, 3);
+    world_give_back(fresh, PB__FINISH__FINISH_REFUSED);
+    expect_failure(fresh, ST_BUSY, "as the test says");
+    world_generate(begun);
+    world_give_back(begun, PB__FINISH__FINISH_REFUSED);
+    assert_null(begun->worker);
+    world_wait(w, NS_PER_S);
+    assert_ptr_equal(begun->worker, first);
+    struct peer *second = world_add_worker(w);
+    world_give_back(begun, PB__FINISH__FINISH_REFUSED);
+    assert_ptr_equal(begun->worker, second);
+    world_give_back(begun, PB__FINISH__FINISH_INVALID);
+    expect_failure(begun, ST_INVALID, "as the test says");
+    world_free(w);
+}
+
+static void test_a_refused_batch_fails_only_who_is_refused_alone(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    struct client *bad = world_submit(w, 1, 1, 1), *good = world_submit(w, 1, 1, 1);
+    world_lose(encoder);
+    world_finish_cuts(w);
+    encoder = world_add_encoder(w, 4);
+    assert_int_equal(encoder->batches[0].n_tiles, 2);
+    world_refuse_batch(encoder);
+    world_refuse_batch(encoder);
+    expect_failure(bad, ST_INVALID, "wrong shape");
+    world_settle(w);
+    expect_answer(good);
+    world_free(w);
+}
+
+static void test_members_are_checked_and_counted_once(void **state) {
+    (void)state;
+    struct metrics metrics = {0};
+    struct pool pool;
+    struct error err;
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.role = PB__ROLE__ROLE_WORKER;
+    hello.fingerprint = "abc";
+    assert_int_equal(pool_check_hello(&hello, "abc", &err), ST_INVALID);
+    hello.max_model_len = hello.max_num_seqs = 8;
+    assert_int_equal(pool_check_hello(&hello, "abc", &err), ST_OK);
+    assert_int_equal(pool_check_hello(&hello, "abd", &err), ST_INVALID);
+
+    pool_init(&pool, &metrics);
+    /* The same process dials again, and then a new one takes its name. */
+    const struct { uint32_t pid, reported, total; } lives[] = {{1, 5, 5}, {1, 7, 7}, {2, 9, 16}};
+    for (size_t i = 0; i < 3; i++) {
+        hello.pid = lives[i].pid;
+        struct member *member = pool_join(&pool, &hello, NULL);
+        assert_int_equal(member->last_exit != NULL, i > 0);
+        pool_report(&pool, member, &(Pb__Load){.experts_touched = lives[i].reported});
+        pool_leave(&pool, member, "killed");
+        assert_int_equal(metrics.experts_touched, lives[i].total);
+    }
+    pool_free(&pool);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_tiles_that_wait_share_a_batch),
+        cmocka_unit_test(test_a_huge_request_does_not_starve_a_small_one),
+        cmocka_unit_test(test_work_goes_to_the_least_loaded),
+        cmocka_unit_test(test_rows_go_in_pieces_and_are_made_again),
+        cmocka_unit_test(test_wanted_rows_push_out_early_ones),
+        cmocka_unit_test(test_a_stream_moves_with_its_tokens_and_its_pause),
+        cmocka_unit_test(test_waits_and_attempts_are_bounded),
+        cmocka_unit_test(test_refusals),
+        cmocka_unit_test(test_a_refused_batch_fails_only_who_is_refused_alone),
+        cmocka_unit_test(test_members_are_checked_and_counted_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,385 @@
+#include "tests/unit/router/dispatch_world.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "lib/base/clock.h"
+#include "lib/base/macros.h"
+#include "lib/base/mem.h"
+
+static uint32_t token_of(const struct client *c, uint32_t index) {
+    return 1000 * (c->number + 1) + index;
+}
+
+static uint8_t row_byte(uint32_t client, uint32_t span, uint32_t row) {
+    return (uint8_t)rng_at(client * WORLD_SPANS + span, row);
+}
+
+static size_t row_bytes(const struct world *w) {
+    return (size_t)w->row_width * 2;
+}
+
+static struct client *client_of(struct peer *worker, const Pb__Key *key) {
+    for (uint32_t i = 0; i < worker->world->n_clients; i++) {
+        struct client *c = &worker->world->clients[i];
+        if (c->worker == worker && c->key.request == key->request && c->key.attempt == key->attempt)
+            return c;
+    }
+    fail_msg("a message names work that the worker does not have");
+    abort();
+}
+
+static void take_submit(struct peer *worker, const Pb__Submit *submit) {
+    struct client *c = &worker->world->clients[submit->tokens[0]];
+    assert_int_equal(worker->member->state, MEMBER_READY);
+    assert_null(c->worker);
+    assert_int_equal(submit->key->attempt, c->report.attempts - 1);
+    assert_int_equal(submit->n_spans, c->prompt.n_spans);
+    assert_int_equal(submit->n_tokens, submit->prompt_len + c->n_tokens);
+    for (uint32_t i = 0; i < c->n_tokens; i++)
+        assert_int_equal(submit->tokens[submit->prompt_len + i], token_of(c, i));
+    c->worker = worker;
+    c->key = *submit->key;
+    c->paused = false;
+    c->next_index = c->n_tokens;
+    memset(c->asked, 0, sizeof c->asked);
+    memset(c->rows_held, 0, sizeof c->rows_held);
+}
+
+static void take_rows(struct peer *worker, const Pb__Rows *rows) {
+    struct client *c = client_of(worker, rows->key);
+    size_t size = row_bytes(worker->world), count = rows->rows.len / size;
+    assert_true(c->asked[rows->span]);
+    assert_int_equal(rows->first_row, c->rows_held[rows->span]);
+    assert_int_equal(rows->rows.len, count * size);
+    assert_true(count == 1 || rows->rows.len <= LINK_ROWS_PIECE_BYTES);
+    for (uint32_t i = 0; i < count; i++)
+        assert_int_equal(rows->rows.data[i * size],
+                         row_byte(c->number, rows->span, rows->first_row + i));
+    c->n_pieces++;
+    c->rows_held[rows->span] += count;
+    c->asked[rows->span] = c->rows_held[rows->span] < TILE_ROWS;
+}
+
+static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
+    assert_int_equal(encoder->member->state, MEMBER_READY);
+    assert_in_range(encoder->n_batches, 0, WORLD_BATCHES - 1);
+    assert_in_range(message->n_tiles, 1, encoder->max_tiles);
+    struct peer_batch *batch = &encoder->batches[encoder->n_batches++];
+    batch->id = message->batch;
+    batch->n_tiles = message->n_tiles;
+    batch->n_done = 0;
+    for (size_t i = 0; i < message->n_tiles; i++) {
+        batch->tiles[i].client = message->tiles[i]->pixels.data[0];
+        batch->tiles[i].span = message->tiles[i]->pixels.data[1];
+        if (!encoder->world->config.cross_request_batching)
+            assert_int_equal(batch->tiles[i].client, batch->tiles[0].client);
+    }
+}
+
+static void on_send(void *link, const Pb__Message *message) {
+    struct peer *peer = link;
+    assert_non_null(peer->member);
+    assert_int_equal(peer->is_encoder, message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH);
+    if (message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH)
+        take_batch(peer, message->encode_batch);
+    else if (message->body_case == PB__MESSAGE__BODY_SUBMIT)
+        take_submit(peer, message->submit);
+    else if (message->body_case == PB__MESSAGE__BODY_ROWS)
+        take_rows(peer, message->rows);
+    else if (message->body_case == PB__MESSAGE__BODY_PAUSE)
+        client_of(peer, message->pause->key)->paused = message->pause->paused;
+    else
+        client_of(peer, message->cancel->key)->worker = NULL;
+}
+
+static void on_cut(void *owner, uint32_t picture, struct cut *cut) {
+    struct client *c = owner;
+    struct world *w = c->world;
+    assert_true(w->n_cuts < w->config.max_cuts);
+    w->cuts[w->n_cuts].client = c;
+    w->cuts[w->n_cuts].picture = picture;
+    w->cuts[w->n_cuts++].cut = cut;
+    c->n_cuts++;
+}
+
+static bool on_token(void *owner, const Pb__Output *output) {
+    struct client *c = owner;
+    assert_non_null(c->job);
+    assert_int_equal(output->token, token_of(c, c->n_tokens++));
+    return c->n_tokens != c->stop_after;
+}
+
+static void on_end(void *owner, const struct error *failure) {
+    struct client *c = owner;
+    assert_non_null(c->job);
+    assert_null(c->worker);
+    c->job = NULL;
+    if (failure)
+        c->failure = *failure;
+}
+
+struct world *world_new(struct dispatch_config config) {
+    struct world *w = xmalloc(sizeof *w);
+    w->metrics = (struct metrics){0};
+    w->n_clients = w->n_peers = w->n_cuts = 0;
+    w->now = NS_PER_S;
+    w->row_width = 4;
+    config.actions = (struct dispatch_actions){on_send, on_cut, on_token, on_end};
+    config.metrics = &w->metrics;
+    config.max_cuts = config.max_cuts ? config.max_cuts : COUNT_OF(w->cuts);
+    config.pixel_memory = config.pixel_memory ? config.pixel_memory : UINT32_MAX;
+    config.embedding_memory = config.embedding_memory ? config.embedding_memory : UINT32_MAX;
+    config.pool_wait_ns = 60 * NS_PER_S;
+    w->config = config;
+    w->dispatch = dispatch_new(&config);
+    return w;
+}
+
+struct gauges world_gauges(const struct world *w) {
+    struct gauges g = {0};
+    dispatch_gauges(w->dispatch, &g);
+    return g;
+}
+
+void world_free(struct world *w) {
+    struct gauges g = world_gauges(w);
+    assert_int_equal(g.pixel_bytes + g.embedding_bytes + g.tile_queue_depth + w->n_cuts, 0);
+    for (uint32_t i = 0; i < w->n_clients; i++) {
+        assert_null(w->clients[i].job);
+        prompt_free(&w->clients[i].prompt);
+    }
+    for (uint32_t i = 0; i < w->n_peers; i++)
+        if (w->peers[i].member)
+            assert_int_equal(w->peers[i].member->running, 0);
+    dispatch_free(w->dispatch);
+    free(w);
+}
+
+static struct peer *join(struct world *w, Pb__Hello *hello, uint32_t max_tiles) {
+    char id[16];
+    snprintf(id, sizeof id, "peer-%u", w->n_peers);
+    hello->id = id;
+    struct peer *peer = &w->peers[w->n_peers++];
+    peer->world = w;
+    peer->is_encoder = max_tiles > 0;
+    peer->max_tiles = max_tiles;
+    peer->n_batches = 0;
+    /* Work may be sent before the join returns. */
+    peer->member = &(struct member){.state = MEMBER_READY};
+    peer->member = dispatch_join(w->dispatch, hello, peer, w->now);
+    return peer;
+}
+
+struct peer *world_add_worker(struct world *w) {
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.role = PB__ROLE__ROLE_WORKER;
+    hello.max_model_len = 4096;
+    hello.max_num_seqs = 8;
+    return join(w, &hello, 0);
+}
+
+struct peer *world_add_encoder(struct world *w, uint32_t max_tiles) {
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.role = PB__ROLE__ROLE_ENCODER;
+    hello.max_batch_patches = max_tiles * TILE_PATCHES;
+    hello.batch_slots = WORLD_BATCHES;
+    hello.row_width = w->row_width;
+    return join(w, &hello, max_tiles);
+}
+
+void world_lose(struct peer *peer) {
+    struct world *w = peer->world;
+    struct member *member = peer->member;
+    peer->member = NULL;
+    peer->n_batches = 0;
+    for (uint32_t i = 0; i < w->n_clients; i++)
+        if (w->clients[i].worker == peer)
+            w->clients[i].worker = NULL;
+    dispatch_leave(w->dispatch, member, "killed", w->now);
+}
+
+static void tell(struct peer *peer, const Pb__Message *message) {
+    Pb__Message copy = *message;
+    dispatch_receive(peer->world->dispatch, peer->member, &copy, peer->world->now);
+}
+
+void world_drain(struct peer *peer) {
+    tell(peer, LINK_MESSAGE_OF(DRAINING, draining, &(Pb__Draining)PB__DRAINING__INIT));
+}
+
+void world_wait(struct world *w, uint64_t ns) {
+    w->now += ns;
+    dispatch_tick(w->dispatch, w->now);
+}
+
+static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t tiles_each) {
+    struct prompt p = {.n_pictures = n_pictures, .n_spans = n_pictures * tiles_each};
+    p.n_tokens = 1 + p.n_spans * TILE_ROWS;
+    p.tokens = xcalloc(p.n_tokens, sizeof *p.tokens);
+    p.tokens[0] = number;
+    p.spans = xcalloc(p.n_spans, sizeof *p.spans);
+    p.pictures = xcalloc(n_pictures, sizeof *p.pictures);
+    for (uint32_t i = 0; i < p.n_spans; i++)
+        p.spans[i] = (struct prompt_span){
+            1 + i * TILE_ROWS, TILE_ROWS, i / tiles_each, {2, 2}, TILE_PATCHES};
+    for (uint32_t i = 0; i < n_pictures; i++)
+        p.pictures[i] =
+            (struct prompt_picture){.cut_bytes = (uint64_t)tiles_each * CUT_BYTES_A_TILE,
+                                    .first_span = i * tiles_each,
+                                    .n_spans = tiles_each};
+    return p;
+}
+
+struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
+                            uint32_t max_tokens) {
+    uint32_t number = w->n_clients++;
+    struct client *c = &w->clients[number];
+    *c = (struct client){.world = w,
+                         .number = number,
+                         .prompt = make_prompt(number, n_pictures, tiles_each),
+                         .settings = PB__SUBMIT__INIT};
+    c->settings.max_tokens = max_tokens;
+    struct job_spec spec = {c, &c->prompt, &c->settings, &c->report};
+    dispatch_submit(w->dispatch, &spec, w->now, &c->job, &c->failure);
+    return c;
+}
+
+void world_finish_cut(struct world *w, uint32_t which, bool succeed) {
+    const struct client *c = w->cuts[which].client;
+    const struct prompt_picture *picture = &c->prompt.pictures[w->cuts[which].picture];
+    struct cut *cut = w->cuts[which].cut;
+    memmove(&w->cuts[which], &w->cuts[which + 1], (--w->n_cuts - which) * sizeof *w->cuts);
+    struct image tiles[WORLD_SPANS];
+    for (uint32_t i = 0; succeed && i < picture->n_spans; i++) {
+        tiles[i] = (struct image){{2, 2}, xcalloc(TILE_BYTES, 1)};
+        tiles[i].pixels[0] = (uint8_t)c->number;
+        tiles[i].pixels[1] = (uint8_t)(picture->first_span + i);
+    }
+    dispatch_cut_done(w->dispatch, cut, succeed ? tiles : NULL,
+                      &(struct error){ST_INVALID, "cut short"}, w->now);
+}
+
+void world_finish_cuts(struct world *w) {
+    while (w->n_cuts)
+        world_finish_cut(w, 0, true);
+}
+
+static void drop_batch(struct peer *encoder) {
+    if (--encoder->n_batches)
+        encoder->batches[0] = encoder->batches[1];
+}
+
+bool world_encode_tile(struct peer *encoder) {
+    if (!encoder->n_batches)
+        return false;
+    struct peer_batch *batch = &encoder->batches[0];
+    size_t size = row_bytes(encoder->world);
+    Pb__EncodedTile done = PB__ENCODED_TILE__INIT;
+    done.batch = batch->id;
+    done.tile = batch->n_done++;
+    done.type = PB__ROW_TYPE__ROW_BF16;
+    done.rows = (ProtobufCBinaryData){TILE_ROWS * size, xcalloc(TILE_ROWS, size)};
+    for (uint32_t row = 0; row < TILE_ROWS; row++)
+        done.rows.data[row * size] =
+            row_byte(batch->tiles[done.tile].client, batch->tiles[done.tile].span, row);
+    if (batch->n_done == batch->n_tiles)
+        drop_batch(encoder);
+    tell(encoder, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &done));
+    free(done.rows.data);
+    return true;
+}
+
+bool world_refuse_batch(struct peer *encoder) {
+    if (!encoder->n_batches)
+        return false;
+    Pb__EncodeFailed refusal = PB__ENCODE_FAILED__INIT;
+    refusal.batch = encoder->batches[0].id;
+    refusal.reason = "wrong shape";
+    drop_batch(encoder);
+    tell(encoder, LINK_MESSAGE_OF(ENCODE_FAILED, encode_failed, &refusal));
+    return true;
+}
+
+/* Like a worker, it asks in order and keeps only so many spans outstanding. */
+bool world_ask(struct client *c, uint32_t most_spans) {
+    uint32_t spans[WORLD_SPANS], outstanding = 0;
+    Pb__Key key = c->key;
+    Pb__WantRows want = PB__WANT_ROWS__INIT;
+    want.key = &key;
+    want.spans = spans;
+    for (uint32_t i = 0; c->worker && i < c->prompt.n_spans && outstanding < most_spans; i++) {
+        if (c->rows_held[i] == TILE_ROWS)
+            continue;
+        if (!c->asked[i])
+            spans[want.n_spans++] = i;
+        c->asked[i] = true;
+        outstanding++;
+    }
+    if (want.n_spans)
+        tell(c->worker, LINK_MESSAGE_OF(WANT_ROWS, want_rows, &want));
+    return want.n_spans > 0;
+}
+
+static void send_output(struct peer *worker, Pb__Key key, Pb__Output output) {
+    output.key = &key;
+    output.reason = "as the test says";
+    Pb__Step step = PB__STEP__INIT;
+    step.outputs = (Pb__Output *[]){&output};
+    step.n_outputs = 1;
+    step.load = &(Pb__Load)PB__LOAD__INIT;
+    tell(worker, LINK_MESSAGE_OF(STEP, step, &step));
+}
+
+bool world_generate(struct client *c) {
+    struct peer *worker = c->worker;
+    bool ready = worker && !c->paused;
+    for (uint32_t i = 0; i < c->prompt.n_spans; i++)
+        ready &= c->rows_held[i] == TILE_ROWS;
+    if (!ready)
+        return false;
+    Pb__Output output = {
+        .has_token = true, .index = c->next_index, .token = token_of(c, c->next_index)};
+    if (++c->next_index == c->settings.max_tokens) {
+        output.finish = PB__FINISH__FINISH_LENGTH;
+        c->worker = NULL;
+    }
+    send_output(worker, c->key, output);
+    return true;
+}
+
+void world_preempt(struct client *c) {
+    memset(c->rows_held, 0, sizeof c->rows_held);
+}
+
+void world_give_back(struct client *c, Pb__Finish finish) {
+    struct peer *worker = c->worker;
+    c->worker = NULL;
+    send_output(worker, c->key, (Pb__Output){.finish = finish});
+}
+
+void world_send_stale(struct client *c, struct peer *worker, uint32_t attempt) {
+    send_output(worker, (Pb__Key){.request = c->key.request, .attempt = attempt},
+                (Pb__Output){.has_token = true, .index = c->n_tokens, .token = 7});
+}
+
+/* Only the oldest unfinished client asks, a span at a time: the hardest case for the budgets, since
+ * the others' rows lie in the way. */
+void world_settle(struct world *w) {
+    for (bool busy = true; busy;) {
+        busy = w->n_cuts > 0;
+        world_finish_cuts(w);
+        for (uint32_t i = 0; i < w->n_peers; i++)
+            busy |= world_encode_tile(&w->peers[i]);
+        for (uint32_t i = 0; i < w->n_clients && !busy; i++) {
+            busy = world_ask(&w->clients[i], 1) || world_generate(&w->clients[i]);
+            if (w->clients[i].worker && !w->clients[i].paused)
+                break;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+/* dispatch_world.h: a dispatcher among make-believe clients, cutters, encoders and workers. Nothing
+ * happens until a test says so, and every message is checked as it is sent: a pixel, a row or a
+ * token that reaches the wrong place fails the test there. */
+#pragma once
+
+#include "lib/base/rng.h"
+#include "router/dispatch/dispatch.h"
+
+enum {
+    WORLD_CLIENTS = 24,
+    WORLD_PEERS = 64,
+    WORLD_SPANS = 64,
+    WORLD_BATCHES = 2,
+    TILE_PATCHES = 16,
+    TILE_ROWS = 3,
+    TILE_BYTES = 2 * 2 * 3,
+    CUT_BYTES_A_TILE = 2 * TILE_BYTES,
+};
+
+struct world;
+
+struct client {
+    struct world *world;
+    uint32_t number;
+    struct prompt prompt;
+    Pb__Submit settings;
+    struct job_report report;
+    struct job *job; /* NULL once it has ended */
+    uint32_t n_tokens, n_cuts, stop_after;
+    struct error failure;
+
+    /* At its worker, if it has one. */
+    struct peer *worker;
+    Pb__Key key;
+    bool paused;
+    uint32_t next_index, n_pieces;
+    bool asked[WORLD_SPANS];
+    uint32_t rows_held[WORLD_SPANS];
+};
+
+struct peer_batch {
+    uint64_t id;
+    uint32_t n_tiles, n_done;
+    struct {
+        uint8_t client, span;
+    } tiles[WORLD_CLIENTS * WORLD_SPANS];
+};
+
+struct peer {
+    struct world *world;
+    struct member *member; /* NULL once it has left */
+    bool is_encoder;
+    uint32_t max_tiles, n_batches;
+    struct peer_batch batches[WORLD_BATCHES]; /* oldest first */
+};
+
+struct world {
+    struct dispatch *dispatch;
+    struct dispatch_config config;
+    struct metrics metrics;
+    uint64_t now;
+    uint32_t row_width;
+    uint32_t n_clients, n_peers, n_cuts;
+    struct client clients[WORLD_CLIENTS];
+    struct peer peers[WORLD_PEERS];
+    struct {
+        struct client *client;
+        uint32_t picture;
+        struct cut *cut;
+    } cuts[WORLD_CLIENTS * WORLD_SPANS];
+};
+
+/* Takes the budgets and `cross_request_batching` from the config; what is 0 there is ample. */
+struct world *world_new(struct dispatch_config config);
+/* Checks that every job has ended and that nothing is held. */
+void world_free(struct world *w);
+struct gauges world_gauges(const struct world *w);
+
+struct peer *world_add_worker(struct world *w);
+struct peer *world_add_encoder(struct world *w, uint32_t max_tiles);
+void world_lose(struct peer *peer);
+void world_drain(struct peer *peer);
+void world_wait(struct world *w, uint64_t ns);
+
+/* If the job is refused, `job` is NULL and `failure` says why. */
+struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
+                            uint32_t max_tokens);
+void world_finish_cut(struct world *w, uint32_t which, bool succeed);
+void world_finish_cuts(struct world *w);
+/* Each returns false if there was nothing to do. */
+bool world_encode_tile(struct peer *encoder);
+bool world_refuse_batch(struct peer *encoder);
+bool world_ask(struct client *c, uint32_t most_spans);
+bool world_generate(struct client *c);
+void world_preempt(struct client *c);
+void world_give_back(struct client *c, Pb__Finish finish);
+/* Sends a token as if from this worker, under the client's key but with another attempt. */
+void world_send_stale(struct client *c, struct peer *worker, uint32_t attempt);
+/* Lets everyone work until nothing is left to do. */
+void world_settle(struct world *w);
