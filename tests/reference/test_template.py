@@ -3,12 +3,12 @@
 import json
 import random
 import struct
-from pathlib import Path
 
 import jinja2
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from cluster import FIXTURES
 from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 
 SPELLINGS = ["<think>", "</think>", "<tool_response>", "</tool_response>", "<|im_end|>", "{{ x }}"]
@@ -127,25 +127,14 @@ def test_real_template(origin):
     assert check([(source, conversation(rng)) for _ in range(1000)]) >= 100
 
 
-def test_the_language():
-    variables = {
-        "s": "  a café and\ta band\n",
-        "odd": "\x1c\0é\b\f\x7f\xa0\u200b\u2028😀\U000e0001\\/ ",
-        "l": [3, 1, 4, 1, 5, 9],
-        "x": {"n": 2, "B": [1, {"c": None}, []], "a": {}},
-        "floats": [0.1, 1e16, 1e15, 1e-4, 1e-5, -2.0, 5e-324, 1.7976931348623157e308, 1 / 3],
-        "schema": {"type": "array", "items": {"type": "string"}},
-        "people": [
-            {"name": "bo", "age": 30},
-            {"name": "Cy", "age": 4, "tags": ["t"]},
-            {"name": "al", "age": 30},
-        ],
-    }
-    # One template a line; "!" goes before those that must fail.
-    lines = (Path(__file__).parent / "jinja_cases.txt").read_text().splitlines()
-    good = [(line, variables) for line in lines if not line.startswith("!")]
-    assert check(good) == len(good)
-    assert check([(line[1:], variables) for line in lines if line.startswith("!")]) == 0
+def test_the_unit_tests_expect_what_transformers_gives():
+    stored = json.loads((FIXTURES / "text" / "templates.json").read_text())
+    for case in stored["cases"]:
+        try:
+            expected = _compile_jinja_template(case["template"]).render(**stored["variables"])
+        except Exception:
+            expected = None
+        assert case["text"] == expected, case["template"]
 
 
 def test_white_space_control():

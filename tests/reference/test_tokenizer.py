@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processor
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
+from cluster import FIXTURES
 from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
 
 DIGITS_FROM_THE_RIGHT = r"\d{1,3}(?=(?:\d{3})*\b)"
@@ -178,3 +179,14 @@ def test_decoding(pair):
         skipped = special if request["skip_special_tokens"] else ()
         kept = [token for token in request["ids"] if token not in skipped]
         assert text == library.decode(kept, skip_special_tokens=False), request
+
+
+@pytest.mark.parametrize("name", ["bytes", "pieces"])
+def test_the_unit_tests_expect_what_the_library_gives(name):
+    folder = FIXTURES / "text" / name
+    library = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    cases = json.loads((folder / "cases.json").read_text())
+    for case in cases["encode"]:
+        assert case["ids"] == library.encode(case["text"]).ids
+    for case in cases["decode"]:
+        assert case["text"] == library.decode(case["ids"], skip_special_tokens=False)
