@@ -13,8 +13,8 @@ static void read_settings(const struct fields *f, struct picture_settings *s) {
     family_check_tile(f, "max_image_size", "longest_edge", s->tile);
     s->split = fields_bool(f, "do_image_splitting", s->split);
     struct fields size = fields_child(f, "size");
-    if (size.object)
-        fields_require(&size, "longest_edge");
+    if (size.object && (json_object_size(size.object) != 1 || !fields_get(&size, "longest_edge")))
+        fields_fail(f, "size", "must hold longest_edge and nothing else");
     s->longest_edge = (uint32_t)fields_int(&size, "longest_edge", 1, LONGEST_EDGE, s->longest_edge);
 }
 

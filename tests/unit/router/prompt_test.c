@@ -7,9 +7,13 @@
 
 #include <cmocka.h>
 
+#include <ftw.h>
 #include <png.h>
+#include <stdio.h>
 
+#include "lib/base/file.h"
 #include "lib/base/macros.h"
+#include "lib/base/mem.h"
 #include "lib/text/tokenizer.h"
 #include "router/prompt/prompt.h"
 #include "tests/unit/router/image_files.h"
@@ -253,6 +257,8 @@ static void mistakes_are_named(void **state) {
                    ST_INVALID, "text only");
     expect_refusal((struct trial){COMMAND_A, .messages = "[{\"role\":\"cat\"}]"}, ST_INVALID,
                    "unknown role cat");
+    expect_refusal((struct trial){SMOLVLM, .processor_kwargs = "{\"size\":{\"width\":9}}"},
+                   ST_INVALID, "mm_processor_kwargs.size must hold longest_edge");
     struct error err = {0};
     assert_null(open_builder(SMOLVLM, (struct prompt_options){.mm_processor_kwargs = "3"}, &err));
     assert_string_equal(err.text, "--mm-processor-kwargs must be a JSON object");
@@ -276,6 +282,58 @@ static void the_model_is_described(void **state) {
     prompt_builder_close(b);
 }
 
+static void put_file(const char *dir, const char *name, const char *text) {
+    char *path = xasprintf("%s/%s", dir, name);
+    FILE *file = fopen(path, "w");
+    assert_true(file && fputs(text, file) >= 0 && fclose(file) == 0);
+    free(path);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    (void)status, (void)type, (void)walk;
+    return remove(path);
+}
+
+static void settings_are_found_in_each_of_their_files(void **state) {
+    (void)state;
+    char dir[] = "/tmp/tessera-prompt-XXXXXX";
+    struct error err = {0};
+    struct buf tokenizer = {0};
+    assert_non_null(mkdtemp(dir));
+    assert_int_equal(file_read(LLAMA "/tokenizer.json", &tokenizer, &err), ST_OK);
+    put_file(dir, "tokenizer.json", tokenizer.data);
+    buf_free(&tokenizer);
+    put_file(dir, "config.json",
+             "{\"model_type\":\"llama\",\"vocab_size\":600,\"max_position_embeddings\":9}");
+
+    struct trial t = {dir, .messages = USER("\"\"")};
+    expect_refusal(t, ST_INVALID, "no chat template");
+    put_file(dir, "tokenizer_config.json",
+             "{\"eos_token\":{\"content\":\"</s>\"},"
+             "\"chat_template\":[{\"name\":\"default\",\"template\":\"a{{eos_token}}\"}]}");
+    expect(t, "a</s>");
+    put_file(dir, "processor_config.json", "{\"chat_template\":\"b\"}");
+    expect(t, "b");
+    put_file(dir, "chat_template.json", "{\"chat_template\":\"c\"}");
+    expect(t, "c");
+    put_file(dir, "chat_template.jinja", "d");
+    expect(t, "d");
+    t.options.chat_template = LLAMA "/chat_template.jinja";
+    expect(t, "<|turn|>user: </s><|turn|>assistant:");
+
+    put_file(dir, "generation_config.json", "{\"eos_token_id\":[7,3],\"top_p\":0.5,\"top_k\":20}");
+    struct prompt_builder *b = open_builder(dir, t.options, &err);
+    const struct prompt_model *model = prompt_builder_model(b);
+    assert_int_equal(model->n_stop_tokens, 3);
+    assert_memory_equal(model->stop_tokens, ((uint32_t[]){7, 3, 2}), 3 * sizeof(uint32_t));
+    assert_true(model->sampling.top_p == 0.5 && model->sampling.top_k == 20);
+    prompt_builder_close(b);
+    put_file(dir, "generation_config.json", "{\"eos_token_id\":600}");
+    assert_null(open_builder(dir, t.options, &err));
+    assert_non_null(strstr(err.text, "generation_config.json: eos_token_id"));
+    assert_int_equal(nftw(dir, remove_entry, 2, FTW_DEPTH), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(command_a_widens_each_picture_in_order),
@@ -288,6 +346,7 @@ int main(void) {
         cmocka_unit_test(length_is_refused_where_it_runs_out),
         cmocka_unit_test(mistakes_are_named),
         cmocka_unit_test(the_model_is_described),
+        cmocka_unit_test(settings_are_found_in_each_of_their_files),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
