@@ -6,7 +6,7 @@
     count_question(6)          Counting 6 red 7 blue 8 red ... 131 blue.
 
 A count puts the left colour after even numbers and the right one after odd numbers, or "none"
-without a picture. It is 203 tokens or more, and a lost or repeated one changes its text. Each word,
+without a picture. It is 204 tokens or more, and a lost or repeated one changes its text. Each word,
 number and punctuation mark of an answer is one token. Ask with temperature 0.
 """
 

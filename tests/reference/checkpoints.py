@@ -229,11 +229,10 @@ GAINS = {
 }
 
 
-@torch.no_grad()
 def seeded_model(blueprint: Blueprint, device: str = "cpu", seed: int = 0) -> Any:
     """A float32 model whose weights bfloat16 holds exactly."""
     with torch.device(device):
-        model = blueprint.model_class(blueprint.config).eval()
+        model = blueprint.model_class(blueprint.config).eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
@@ -272,7 +271,7 @@ def write_seeded(
     blueprint = shape.blueprint()
     model = seeded_model(blueprint, device)
     # With tied embeddings and gains of one sign, each token would mostly predict itself.
-    model.get_decoder().norm.weight.data[::2] *= -1
+    model.get_decoder().norm.weight[::2] *= -1
     save(blueprint, model, folder, dtype)
     return model, blueprint.processor
 

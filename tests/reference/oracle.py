@@ -45,9 +45,9 @@ def load_processor(folder: Path) -> Any:
     return (hf.AutoTokenizer if is_text_only(folder) else hf.AutoProcessor).from_pretrained(folder)
 
 
-def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+def load_model(folder: Path) -> Any:
     auto = hf.AutoModelForCausalLM if is_text_only(folder) else hf.AutoModelForImageTextToText
-    return auto.from_pretrained(folder, dtype=dtype)
+    return auto.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def process(processor: Any, chat: Chat, **image_settings: Any) -> Any:
@@ -76,14 +76,12 @@ def feed(model: Any, before: Any, tokens: list[int]) -> Any:
     return model(input_ids=ids, past_key_values=before.past_key_values, use_cache=True)
 
 
-@torch.no_grad()
 def forced_logits(model: Any, inputs: Any, tokens: list[int]) -> torch.Tensor:
     """The logits from which each of `tokens` would have been drawn."""
     first = prefill(model, inputs)
     return torch.cat([first.logits[0], feed(model, first, tokens[:-1]).logits[0]]).float()
 
 
-@torch.no_grad()
 def greedy(model: Any, processor: Any, chat: Chat, steps: int) -> dict[str, Any]:
     """The expected values that parity.logprob_error takes."""
     inputs = process(processor, chat)

@@ -125,11 +125,12 @@ def train(model: Any, sampler: Sampler, steps: int, rate: float) -> None:
             print(f"step {step}: loss (least margin)", *worst, flush=True)
 
 
-@torch.no_grad()
 def least_margin(folder: Path, rounds: int) -> float:
     """Of the saved model in bfloat16, over 32 tasks a round on pictures that it never saw."""
     blueprint = SHAPE.blueprint()
-    model = blueprint.model_class.from_pretrained(folder, dtype=torch.bfloat16)
+    model = blueprint.model_class.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
+        False
+    )
     sampler = Sampler(blueprint.processor, seed=2, pool=20 * rounds)
     batches = (batch for _ in range(rounds) for batch in sampler.batches())
     return float(torch.cat([margins(*answer_logits(model, batch)) for batch in batches]).min())
@@ -144,7 +145,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     blueprint = SHAPE.blueprint()
-    model = checkpoints.seeded_model(blueprint)
+    model = checkpoints.seeded_model(blueprint).requires_grad_()
     train(model, Sampler(blueprint.processor, seed=1, pool=3000), args.steps, args.rate)
     checkpoints.save(blueprint, model, args.folder, torch.bfloat16)
     print(f"least margin on held-out tasks: {least_margin(args.folder, rounds=50):.2f}")
