@@ -104,6 +104,7 @@ static enum status open_server(struct router *r, struct error *err) {
         .upload_timeout = o->upload_timeout,
         .slow_reader_timeout = o->slow_reader_timeout,
         .handle = api_handle,
+        .refused_long_body = api_note_long_body,
         .context = &r->api,
     };
     r->api.server = r->server = http_server_open(&config, err);

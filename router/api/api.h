@@ -23,8 +23,9 @@ struct api {
 
 /* ---- routes.c ---- */
 
-/* The HTTP server's handler; the context is the api. */
+/* The HTTP server's callbacks; the context is the api. */
 void api_handle(void *context, struct http_exchange *x);
+void api_note_long_body(void *context);
 /* Counts an error and ends the exchange with the JSON in `body`. */
 void api_reply_error(struct api *api, struct http_exchange *x, int status, struct buf *body);
 void api_count_error(struct api *api, int status);

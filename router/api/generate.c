@@ -17,29 +17,62 @@ static bool is_one_of(const char *word, const char *const *words) {
     return *words != NULL;
 }
 
+/* Unknown fields are ignored, but not those that were plainly meant to change the answer. */
+static enum status check_name(const char *name, bool in_form, struct error *err) {
+    static const char *const settings[] = {"messages",
+                                           "temperature",
+                                           "top_p",
+                                           "top_k",
+                                           "min_p",
+                                           "seed",
+                                           "stop",
+                                           "max_tokens",
+                                           "max_output_tokens",
+                                           "ignore_eos",
+                                           "repetition_penalty",
+                                           NULL};
+    static const char *const pictures[] = {"file", "files", "image", "images", NULL};
+    const char *pictures_name = in_form ? "files" : "images";
+    if (is_one_of(name, settings))
+        return error_set(err, ST_INVALID, "%s belongs in model_kwargs", name);
+    if (is_one_of(name, pictures) && strcmp(name, pictures_name) != 0)
+        return error_set(err, ST_INVALID, "%s is not read: in %s, pictures go in %s", name,
+                         in_form ? "a form" : "JSON", pictures_name);
+    if (strcmp(name, "embeds") == 0)
+        return error_set(err, ST_INVALID, "embeds is not supported");
+    return ST_OK;
+}
+
 static enum status take_form_field(void *context, const char *name, const char *value, size_t len,
                                    struct error *err) {
-    static const char *const texts[] = {"text",
-                                        "input_modalities",
-                                        "output_modalities",
-                                        "streaming",
-                                        "model_kwargs",
-                                        "request_id",
-                                        "images",
+    static const char *const texts[] = {"text",      "input_modalities", "output_modalities",
+                                        "streaming", "model_kwargs",     "request_id",
                                         NULL};
     struct request *r = context;
     if (len == 0) /* as a browser sends an input that was left empty */
         return ST_OK;
+    TRY(check_name(name, true, err));
     if (strcmp(name, "files") == 0)
         return request_add_image(r, value, len, err);
-    if (strcmp(name, "embeds") == 0)
-        return error_set(err, ST_INVALID, "embeds is not supported");
-    if (!is_one_of(name, texts))
-        return ST_OK;
-    if (strcmp(name, "images") == 0)
-        return error_set(err, ST_INVALID, "images is for a JSON body: in a form, send files");
-    if (json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
+    if (is_one_of(name, texts) && json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
         return error_set(err, ST_INVALID, "%s is not valid UTF-8", name);
+    return ST_OK;
+}
+
+static enum status read_fields(struct request *r, const struct http_request *http, struct fields *f,
+                               struct error *err) {
+    if (form_is_form(http->content_type, http->body, http->body_len)) {
+        r->json = json_object();
+        *f = (struct fields){.object = r->json, .err = err};
+        return form_read(http->content_type, http->body, http->body_len, take_form_field, r, err);
+    }
+    TRY(request_read_json(r, http->body, http->body_len, f, err));
+    const char *name;
+    json_t *value;
+    json_object_foreach(r->json, name, value) {
+        if (!json_is_null(value))
+            TRY(check_name(name, false, err));
+    }
     return ST_OK;
 }
 
@@ -150,16 +183,9 @@ static enum status read_generate(struct request *r, const struct http_request *h
                                  struct buf *whole, struct error *err) {
     (void)whole;
     struct fields f;
-    if (form_is_form(http->content_type, http->body, http->body_len)) {
-        f = (struct fields){.object = r->json = json_object(), .err = err};
-        TRY(form_read(http->content_type, http->body, http->body_len, take_form_field, r, err));
-    } else {
-        TRY(request_read_json(r, http->body, http->body_len, &f, err));
-    }
+    TRY(read_fields(r, http, &f, err));
     TRY(open_kwargs(r, &f));
     struct fields kwargs = fields_child(&f, "model_kwargs");
-    if (fields_get(&f, "files"))
-        fields_fail(&f, "files", "is for a form: in JSON, send images as data URLs");
     request_refuse_unsupported(&f);
     read_request_id(r, &f);
     read_modalities(&f, "output_modalities", NULL);

@@ -149,6 +149,12 @@ static void drop_empty_keys(json_t *message) {
     }
 }
 
+static void refuse_images_key(const struct fields *f) {
+    if (json_array_size(fields_get(f, "images")) > 0)
+        fields_fail(f, "images",
+                    "is not read in a chat: send image_url parts in a message's content");
+}
+
 static void read_message(struct request *r, const struct fields *f, json_t *message) {
     drop_empty_keys(message);
     json_t *role = fields_get(f, "role"), *content = fields_get(f, "content");
@@ -160,6 +166,7 @@ static void read_message(struct request *r, const struct fields *f, json_t *mess
     if (!from_assistant && !request_is_word(role, "user") && !request_is_word(role, "system"))
         fields_fail(f, "role", "must be system, developer, user or assistant");
     request_refuse_unsupported(f);
+    refuse_images_key(f);
 
     if (json_is_array(content))
         read_parts(r, f, content);
@@ -178,8 +185,7 @@ void request_read_chat(struct request *r, const struct fields *f) {
         struct fields message = item_of(f, "messages", i);
         read_message(r, &message, json_array_get(messages, i));
     }
-    if (json_array_size(fields_get(f, "images")) > 0)
-        fields_fail(f, "images", "cannot stand beside messages: send image_url parts in them");
+    refuse_images_key(f);
 
     struct prompt_chat *chat = &r->input.chat;
     r->input.kind = PROMPT_CHAT;

@@ -101,6 +101,11 @@ static int check(const struct api *api, struct http_exchange *x, const struct ro
     return 200;
 }
 
+void api_note_long_body(void *context) {
+    log_info("request id=- route=- status=413");
+    api_count_error(context, 413);
+}
+
 void api_handle(void *context, struct http_exchange *x) {
     struct api *api = context;
     const struct http_request *request = http_request_of(x);

@@ -44,7 +44,6 @@ static const struct unsupported {
     {"chat_template", NULL},
     {"return_tokens_as_token_ids", "false"},
     {"prompt_embeds", NULL},
-    {"embeds", NULL},
 };
 
 static void refuse(const struct fields *f, const struct unsupported *field) {

@@ -50,7 +50,9 @@ static void send_too_large(h2o_ostream_t *self, h2o_req_t *req, h2o_iovec_t *the
 static void reword_too_large(h2o_filter_t *filter, h2o_req_t *req, h2o_ostream_t **slot) {
     (void)filter;
     if (req->res.status == 413) {
-        req->res.content_length = strlen(server_of(req)->too_large_reply);
+        const struct http_server *s = server_of(req);
+        s->config.refused_long_body(s->config.context);
+        req->res.content_length = strlen(s->too_large_reply);
         h2o_set_header(&req->pool, &req->res.headers, H2O_TOKEN_CONTENT_TYPE,
                        H2O_STRLIT("application/json"), 1);
         h2o_ostream_t *stream = h2o_add_ostream(req, sizeof *stream, slot);

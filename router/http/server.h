@@ -18,6 +18,7 @@ struct http_config {
     double upload_timeout, slow_reader_timeout; /* seconds */
     /* Gets each request whole, and must end the exchange, now or later. */
     void (*handle)(void *context, struct http_exchange *x);
+    void (*refused_long_body)(void *context); /* in place of `handle` */
     void *context;
 };
 
