@@ -109,8 +109,8 @@ def report_decode(cluster: Cluster, weight_bytes: int, bandwidth: float) -> None
     print("|---|---|---|---|---|")
     for streams, requests in (1, 3), (16, 16):
         flags = ["--concurrency", streams, "--num-prompts", requests, "--num-warmups", 0]
-        result = load(cluster, *flags, "--input-len", 200, "--max-tokens", 128)
-        ms = result["itl_ms"]["p50"]
+        result = load(cluster, *flags, "--input-len", 268, "--max-tokens", 128)
+        ms = result["tpot_ms"]["p50"]
         share = f"{weight_bytes / ms * 1e3 / bandwidth:.0%}" if streams == 1 else ""
         print(
             f"| {streams} | {result['mean_input_tokens']:.0f} | {ms:.2f} "

@@ -47,6 +47,11 @@ void checkpoint_close(struct checkpoint *ckpt) {
     *ckpt = (struct checkpoint){0};
 }
 
+bool checkpoint_has_tower(const struct checkpoint *ckpt) {
+    return json_is_object(json_object_get(ckpt->config, "vision_config")) &&
+           !json_is_true(json_object_get(ckpt->config, "language_model_only"));
+}
+
 enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **out,
                                       struct error *err) {
     if (file_exists(ckpt->dir, "processor_config.json")) {

@@ -17,6 +17,8 @@ enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const ch
                             struct error *err);
 void checkpoint_close(struct checkpoint *ckpt);
 
+/* False for a language-only checkpoint: one with no vision_config, or with language_model_only. */
+bool checkpoint_has_tower(const struct checkpoint *ckpt);
 /* The image processor's settings, from processor_config.json or preprocessor_config.json.
  * The caller releases *out. */
 enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **out,
