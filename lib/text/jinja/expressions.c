@@ -22,9 +22,8 @@ struct node *parse_variable(struct parser *p) {
     return node;
 }
 
-/* Items with commas between them, and perhaps after, up to and including `close`. */
-static struct node *parse_items(struct parser *p, const char *close,
-                                struct node *(*parse_item)(struct parser *p)) {
+struct node *parse_items(struct parser *p, const char *close,
+                         struct node *(*parse_item)(struct parser *p)) {
     struct node *first = NULL;
     for (struct node **link = &first; !parser_sees(p, close);) {
         for (*link = parse_item(p); *link;)

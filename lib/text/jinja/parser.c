@@ -136,19 +136,20 @@ static struct node *parse_set(struct parser *p) {
     return node;
 }
 
+static struct node *parse_parameter(struct parser *p) {
+    struct node *node = parse_variable(p);
+    if (parser_take(p, "="))
+        node->a = parse_expression(p);
+    return node;
+}
+
 static struct node *parse_macro(struct parser *p) {
     if (p->scopes > 0)
         parser_fail(p, "a macro inside a loop, a block or a macro is not supported");
     struct node *node = parse_variable(p);
     node->kind = N_MACRO;
     parser_expect(p, "(");
-    for (struct node **link = &node->list; !parser_take(p, ")"); link = &(*link)->next) {
-        if (node->list)
-            parser_expect(p, ",");
-        *link = parse_variable(p);
-        if (parser_take(p, "="))
-            (*link)->a = parse_expression(p);
-    }
+    node->list = parse_items(p, ")", parse_parameter);
     return parse_capture(p, node, "endmacro");
 }
 

@@ -27,6 +27,9 @@ struct node *parse_variable(struct parser *p);
 struct node *parse_expression(struct parser *p);
 /* An expression that stops before "if". */
 struct node *parse_or(struct parser *p);
+/* Items with commas between them, and perhaps after, up to and including `close`. */
+struct node *parse_items(struct parser *p, const char *close,
+                         struct node *(*parse_item)(struct parser *p));
 /* One item, or a tuple of several. */
 struct node *parse_tuple(struct parser *p, struct node *(*parse_item)(struct parser *p));
 /* A filter's name and arguments, applied to `input`. */

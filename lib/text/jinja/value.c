@@ -36,9 +36,11 @@ void vm_check_length(struct vm *vm, size_t start) {
 
 struct value vm_take(struct vm *vm, size_t start) {
     vm_check_length(vm, start);
-    struct span s = span_cut(span_of_marked(vm->out), start, vm_here(vm));
-    if (s.len == 0)
+    if (start == vm_here(vm))
         return STRING(span_of(""));
+    struct span s = {.text = vm->out->text.data + start,
+                     .len = vm_here(vm) - start,
+                     .marks = vm->out->marks.data + start};
     s.text = memcpy(job_alloc(&vm->job, s.len, 1), s.text, s.len);
     s.from_user = s.marks[0];
     bool mixed = memchr(s.marks, !s.from_user, s.len);

@@ -77,6 +77,7 @@ static void offer(const struct bpe *bpe, struct bpe_scratch *s, int32_t at) {
 }
 
 static void merge_all(const struct bpe *bpe, struct bpe_scratch *s) {
+    s->n_heap = 0;
     for (int32_t at = 0; (size_t)at < s->n_symbols; at++)
         offer(bpe, s, at);
     while (s->n_heap) {
