@@ -58,6 +58,8 @@ static enum status read_text_model(struct prompt_builder *b, const struct checkp
     if (family->text_config)
         text = fields_child(&text, family->text_config);
     fields_require(&text, "vocab_size");
+    fields_require(&text, "hidden_size");
+    b->model.hidden_size = (uint32_t)fields_int(&text, "hidden_size", 1, INT32_MAX, 0);
     fields_require(&text, "max_position_embeddings");
     b->model.vocab_size = (uint32_t)fields_int(&text, "vocab_size", 1, INT32_MAX, 0);
     b->model.max_context = (uint32_t)fields_int(&text, "max_position_embeddings", 1, INT32_MAX, 0);
@@ -75,7 +77,7 @@ static enum status read_placeholder(struct prompt_builder *b, const struct field
     size_t len;
     const char *spelling = tokenizer_bytes(b->tokenizer, id, &len);
     b->placeholder = xmemdup(spelling, len);
-    b->placeholder_id = (uint32_t)id;
+    b->model.placeholder_id = id;
     for (const char *const *token = b->pictures->tokens; *token; token++)
         if (tokenizer_find(b->tokenizer, *token) < 0)
             return error_set(config->err, ST_INVALID, "tokenizer.json has no %s token", *token);
@@ -164,6 +166,7 @@ static enum status load(struct prompt_builder *b, const struct checkpoint *ckpt,
     if (!family || !(b->tokenizer = tokenizer_load(ckpt->dir, err)))
         return err->code;
     b->model.tokenizer = b->tokenizer;
+    b->model.placeholder_id = -1;
     b->model.takes_pictures = family->pictures != NULL;
     b->pictures = family->pictures;
     b->chat.content = family->content;

@@ -14,7 +14,6 @@ struct prompt_builder {
     /* NULL, and the rest unset, for a text model. */
     const struct picture_rules *pictures;
     struct picture_settings settings;
-    uint32_t placeholder_id;
     char *placeholder;
 };
 

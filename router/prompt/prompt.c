@@ -149,7 +149,7 @@ static enum status narrow_from_text(struct plan *p) {
 }
 
 static bool is_placeholder(const struct plan *p, uint32_t token) {
-    return p->builder->placeholder && token == p->builder->placeholder_id;
+    return p->builder->placeholder && token == (uint32_t)p->builder->model.placeholder_id;
 }
 
 static size_t count_placeholders(const struct plan *p, const uint32_t *tokens, size_t n) {
@@ -253,6 +253,7 @@ enum status prompt_plan(const struct prompt_builder *b, const struct prompt_requ
 
 void prompt_free(struct prompt *prompt) {
     free(prompt->tokens);
+    free(prompt->positions);
     free(prompt->spans);
     free(prompt->pictures);
     *prompt = (struct prompt){0};

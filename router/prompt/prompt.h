@@ -28,6 +28,11 @@ struct sampling_defaults {
 struct prompt_model {
     const struct tokenizer *tokenizer;
     bool takes_pictures;
+    bool three_planes; /* a position is a time, a height and a width, which pictures set apart */
+    /* The token whose embedding a picture's row replaces, or -1. A language-only checkpoint may
+     * have one; in its prompts it is an ordinary token. */
+    int32_t placeholder_id;
+    uint32_t hidden_size; /* the width of an embedding */
     uint32_t vocab_size;  /* rows of the embedding table; the tokenizer may have fewer */
     uint32_t max_context; /* max_position_embeddings */
     const uint32_t *stop_tokens;
@@ -98,6 +103,9 @@ struct prompt_picture {
 
 struct prompt {
     uint32_t *tokens;
+    /* Time, height and width for each token in turn; NULL if each is the token's index. Decoding
+     * goes on from the largest of them plus one. */
+    uint32_t *positions;
     struct prompt_span *spans; /* in order, not overlapping */
     struct prompt_picture *pictures;
     uint32_t n_tokens, n_spans, n_pictures;
