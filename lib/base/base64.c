@@ -25,13 +25,14 @@ void base64_encode(struct buf *out, const void *data, size_t len) {
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx2"))) static __m256i between(__m256i c, char low, char high) {
+__attribute__((target("avx2"))) static inline __m256i between(__m256i c, char low, char high) {
     return _mm256_and_si256(_mm256_cmpgt_epi8(c, _mm256_set1_epi8((char)(low - 1))),
                             _mm256_cmpgt_epi8(_mm256_set1_epi8((char)(high + 1)), c));
 }
 
 /* What takes characters from `low` to `high` to the values from `first` up; 0 for others. */
-__attribute__((target("avx2"))) static __m256i shift(__m256i c, char low, char high, int first) {
+__attribute__((target("avx2"))) static inline __m256i shift(__m256i c, char low, char high,
+                                                            int first) {
     return _mm256_and_si256(between(c, low, high), _mm256_set1_epi8((char)(first - low)));
 }
 

@@ -168,6 +168,18 @@ void batcher_start(struct batcher *b, uint64_t now) {
     }
 }
 
+const struct job_spec *batcher_next(const struct batcher *b) {
+    return TAILQ_EMPTY(&b->waiting) ? NULL : TAILQ_FIRST(&b->waiting)->job;
+}
+
+const struct job_spec *batcher_failure(const struct batcher *b, struct error *why) {
+    const struct tile_source *source = TAILQ_FIRST(&b->failed);
+    if (!source)
+        return NULL;
+    *why = source->failure;
+    return source->job;
+}
+
 static struct batch *find_batch(struct batcher *b, const struct member *encoder, uint64_t id) {
     struct batch *batch;
     TAILQ_FOREACH(batch, &b->batches, entry)

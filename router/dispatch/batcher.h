@@ -42,7 +42,7 @@ struct batcher {
     const struct dispatch_config *config;
     struct pool *pool;
     struct source_list waiting; /* those with queued tiles */
-    struct source_list failed;  /* the caller removes their tiles, and that unlists them */
+    struct source_list failed;
     TAILQ_HEAD(batch_list, batch) batches;
     uint64_t last_batch, n_queued;
 };
@@ -56,6 +56,11 @@ void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
 void batcher_remove(struct batcher *b, struct tile *tile);
 /* Sends batches until no tile waits or no encoder has a slot. */
 void batcher_start(struct batcher *b, uint64_t now);
+
+/* The job that is next in line, or NULL. */
+const struct job_spec *batcher_next(const struct batcher *b);
+/* A job that cannot be encoded and why, or NULL. It is named until its tiles are removed. */
+const struct job_spec *batcher_failure(const struct batcher *b, struct error *why);
 
 /* The tile that these rows are for, which the batcher has let go of; NULL if it was removed. */
 struct tile *batcher_encoded(struct batcher *b, struct member *encoder, const Pb__EncodedTile *done,

@@ -167,11 +167,10 @@ static void place_waiting(struct dispatch *d, uint64_t now) {
 }
 
 static void advance(struct dispatch *d, uint64_t now) {
-    struct tile_source *source;
-    while ((source = TAILQ_FIRST(&d->batcher.failed))) {
-        struct error failure = source->failure;
-        end(d, (struct job *)source->job, &failure);
-    }
+    struct error why;
+    struct job *job;
+    while ((job = (struct job *)batcher_failure(&d->batcher, &why)))
+        end(d, job, &why);
     place_waiting(d, now);
     batcher_start(&d->batcher, now);
     supply_start(&d->supply);
@@ -360,9 +359,8 @@ static void give_up_waiting(struct dispatch *d, struct job *job, Pb__Role role) 
 void dispatch_tick(struct dispatch *d, uint64_t now) {
     if (pool_count_ready(&d->pool, PB__ROLE__ROLE_ENCODER))
         d->encoder_seen_at = now;
-    while (now - d->encoder_seen_at > d->config.pool_wait_ns && !TAILQ_EMPTY(&d->batcher.waiting))
-        give_up_waiting(d, (struct job *)TAILQ_FIRST(&d->batcher.waiting)->job,
-                        PB__ROLE__ROLE_ENCODER);
+    while (now - d->encoder_seen_at > d->config.pool_wait_ns && batcher_next(&d->batcher))
+        give_up_waiting(d, (struct job *)batcher_next(&d->batcher), PB__ROLE__ROLE_ENCODER);
     bool no_worker = !pool_count_ready(&d->pool, PB__ROLE__ROLE_WORKER);
     for (struct job *job = TAILQ_FIRST(&d->unplaced), *next; job && no_worker; job = next) {
         next = TAILQ_NEXT(job, entry);

@@ -13,8 +13,8 @@ struct exchanges {
 };
 
 struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req);
-/* For when `hangups` can be read. */
-void exchanges_notice_hangups(void *all);
+/* For when `hangups` can be read; the context is the exchanges. */
+void exchanges_notice_hangups(void *context);
 
 struct connections;
 

@@ -316,6 +316,24 @@ def test_generate_takes_forms_and_json(cluster):
         assert generated(cluster.post("/generate", body)) == LOOK.answer
 
 
+def test_generate_orders_its_inputs(serve):
+    cluster = serve(FIXTURES / "tiny-command-a")
+    settings = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+    first, second, text = TWO.messages()[0]["content"]
+    body = {"text": QUESTION, "images": [p.data_url() for p in TWO.pictures]}
+    answers = set()
+    for order, parts in (
+        (None, [first, second, text]),
+        ("text,image", [text, first, second]),
+        ("image, text, image", [first, text, second]),
+    ):
+        expected = answer(cluster, TWO, messages=[{"role": "user", "content": parts}], **settings)
+        fields = {"input_modalities": order, "model_kwargs": settings}
+        assert generated(cluster.post("/generate", body | fields)) == expected
+        answers.add(expected)
+    assert len(answers) == 3
+
+
 def test_generate_is_seeded_by_the_request_id(llama):
     def run(name):
         body = {"text": "Hi", "request_id": name, "model_kwargs": {"max_output_tokens": 20}}
