@@ -1,167 +1,28 @@
 """Seeded checkpoints of any shape, saved by transformers.
 
-checkpoints.py fixtures                   rewrites the tiny ones in tests/fixtures
+checkpoints.py tiny-qwen3.5               rewrites a tiny one in tests/fixtures
 checkpoints.py command-a-plus DIR --layers 4 --experts 16
 checkpoints.py command-a-plus DIR --layers 4 --no-weights     for --load-format dummy
-checkpoints.py smolvlm-256m DIR           and smolvlm-2.2b
 """
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers as hf
 
-import vocabulary
+from shapes.command_a import CommandA
+from shapes.common import Blueprint, Text, Tower
+from shapes.minicpm_v import MiniCPMV
+from shapes.qwen3_5 import Hybrid, Qwen35
+from shapes.smolvlm import Llama, SmolVLM
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
-
-@dataclass(frozen=True)
-class Text:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp: int
-    theta: float
-    vocab: int | None = None  # None: the tokenizer's own words
-    context: int = 4096
-
-
-@dataclass(frozen=True)
-class Tower:
-    layers: int
-    width: int
-    heads: int
-    mlp: int
-    tile: int
-    patch: int
-    fold: int
-
-    @property
-    def rows_a_side(self) -> int:
-        return self.tile // self.patch // self.fold
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """A checkpoint but for its weights. A text model's processor is its tokenizer."""
-
-    model_class: Any
-    config: Any
-    processor: Any
-
-
-def text_settings(text: Text, tokenizer: Any) -> dict[str, Any]:
-    return {
-        "vocab_size": len(tokenizer),
-        "num_hidden_layers": text.layers,
-        "hidden_size": text.hidden,
-        "num_attention_heads": text.heads,
-        "num_key_value_heads": text.kv_heads,
-        "head_dim": text.head_dim,
-        "intermediate_size": text.mlp,
-        "rope_theta": text.theta,
-        "max_position_embeddings": text.context,
-        "pad_token_id": tokenizer.pad_token_id,
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
-
-
-def tower_settings(tower: Tower) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": tower.layers,
-        "hidden_size": tower.width,
-        "num_attention_heads": tower.heads,
-        "intermediate_size": tower.mlp,
-        "image_size": tower.tile,
-        "patch_size": tower.patch,
-    }
-
-
-@dataclass(frozen=True)
-class CommandA:
-    text: Text
-    tower: Tower
-    experts: int
-    top_k: int
-    shared: int
-    window: int
-    projector: int
-    max_tiles: int = 12
-    global_every: int = 4
-
-    def blueprint(self) -> Blueprint:
-        tokenizer = vocabulary.command_a_tokenizer(self.text.vocab)
-        config = hf.Cohere2VisionConfig(
-            text_config={
-                **text_settings(self.text, tokenizer),
-                "model_type": "cohere2_moe",
-                "num_experts": self.experts,
-                "num_experts_per_tok": self.top_k,
-                "num_shared_experts": self.shared,
-                "expert_selection_fn": "sigmoid",
-                "sliding_window": self.window,
-                "sliding_window_pattern": self.global_every,
-                "logit_scale": 1.0,
-            },
-            vision_config={**tower_settings(self.tower), "vision_use_head": False},
-            downsample_factor=self.tower.fold,
-            alignment_intermediate_size=self.projector,
-            image_token_id=tokenizer.image_token_id,
-        )
-        images = hf.Cohere2VisionImageProcessor(
-            size={"height": self.tower.tile, "width": self.tower.tile},
-            max_patches=self.max_tiles,
-            patch_size=self.tower.rows_a_side,
-            image_mean=[0.5] * 3,
-            image_std=[0.5] * 3,
-        )
-        processor = hf.Cohere2VisionProcessor(images, tokenizer, vocabulary.COMMAND_A_TEMPLATE)
-        return Blueprint(hf.Cohere2VisionForConditionalGeneration, config, processor)
-
-
-@dataclass(frozen=True)
-class SmolVLM:
-    text: Text
-    tower: Tower
-    longest_edge: int
-
-    def blueprint(self) -> Blueprint:
-        tokenizer = vocabulary.smolvlm_tokenizer(self.text.vocab)
-        config = hf.Idefics3Config(
-            text_config={**text_settings(self.text, tokenizer), "rms_norm_eps": 1e-5},
-            vision_config=tower_settings(self.tower),
-            scale_factor=self.tower.fold,
-            image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        images = hf.Idefics3ImageProcessor(
-            size={"longest_edge": self.longest_edge},
-            max_image_size={"longest_edge": self.tower.tile},
-        )
-        processor = hf.Idefics3Processor(
-            images, tokenizer, self.tower.rows_a_side**2, vocabulary.SMOLVLM_TEMPLATE
-        )
-        return Blueprint(hf.Idefics3ForConditionalGeneration, config, processor)
-
-
-@dataclass(frozen=True)
-class Llama:
-    text: Text
-
-    def blueprint(self) -> Blueprint:
-        tokenizer = vocabulary.llama_tokenizer(self.text.vocab)
-        config = hf.LlamaConfig(**text_settings(self.text, tokenizer), tie_word_embeddings=True)
-        return Blueprint(hf.LlamaForCausalLM, config, tokenizer)
-
-
-Shape = CommandA | SmolVLM | Llama
+Shape = CommandA | SmolVLM | Llama | Qwen35 | MiniCPMV
 
 TINY: dict[str, Shape] = {
     "tiny-command-a": CommandA(
@@ -182,7 +43,32 @@ TINY: dict[str, Shape] = {
     "tiny-llama": Llama(
         Text(layers=2, hidden=64, heads=2, kv_heads=1, head_dim=128, mlp=104, theta=10000.0)
     ),
+    "tiny-qwen3.5": Qwen35(
+        Hybrid(4, 64, heads=4, kv_heads=2, mlp=104, key_heads=2, value_heads=4, tied=True),
+        Tower(layers=2, width=144, heads=2, mlp=88, tile=56, patch=8, fold=2),
+        rows=(6, 120),
+    ),
+    "tiny-qwen3.5-moe": Qwen35(
+        Hybrid(4, 64, 2, 1, mlp=32, key_heads=2, value_heads=6, experts=8, top_k=4),
+        Tower(layers=2, width=64, heads=1, mlp=104, tile=192, patch=16, fold=2),
+        rows=(6, 120),
+    ),
+    "tiny-minicpm-4.6": MiniCPMV(
+        Hybrid(4, 64, heads=2, kv_heads=1, mlp=104, key_heads=1, value_heads=1, tied=True),
+        Tower(layers=3, width=72, heads=1, mlp=56, tile=168, patch=14, fold=4),
+        merge_after=1,
+    ),
+    "tiny-minicpm-4.7": MiniCPMV(
+        Hybrid(4, 64, 2, 1, mlp=32, key_heads=1, value_heads=2, experts=8, top_k=4),
+        Tower(layers=2, width=64, heads=1, mlp=56, tile=168, patch=14, fold=4),
+        merge_after=0,
+        canvas=True,
+    ),
 }
+
+QWEN: dict[str, Any] = {"vocab": 248320, "context": 262144, "key_heads": 16}
+QWEN_SMALLEST = Hybrid(24, 1024, 8, 2, mlp=3584, value_heads=16, tied=True, **QWEN)
+QWEN_TOWER = Tower(27, 1152, 16, mlp=4304, tile=768, patch=16, fold=2)
 
 PUBLISHED: dict[str, Shape] = {
     "command-a-plus": CommandA(
@@ -204,6 +90,23 @@ PUBLISHED: dict[str, Shape] = {
         Tower(27, 1152, 16, mlp=4304, tile=384, patch=14, fold=3),
         longest_edge=1536,
     ),
+    "qwen3.5-0.8b": Qwen35(
+        QWEN_SMALLEST, replace(QWEN_TOWER, layers=12, width=768, heads=12, mlp=3072)
+    ),
+    "qwen3.5-4b": Qwen35(
+        Hybrid(32, 2560, 16, 4, mlp=9216, value_heads=32, tied=True, **QWEN),
+        replace(QWEN_TOWER, layers=24, width=1024, mlp=4096),
+    ),
+    "qwen3.5-9b": Qwen35(Hybrid(32, 4096, 16, 4, mlp=12288, value_heads=32, **QWEN), QWEN_TOWER),
+    "qwen3.5-27b": Qwen35(Hybrid(64, 5120, 24, 4, mlp=17408, value_heads=48, **QWEN), QWEN_TOWER),
+    "qwen3.5-35b-a3b": Qwen35(
+        Hybrid(40, 2048, 16, 2, mlp=512, value_heads=32, experts=256, top_k=8, **QWEN), QWEN_TOWER
+    ),
+    "minicpm-v-4.6": MiniCPMV(
+        replace(QWEN_SMALLEST, vocab=248094),
+        Tower(27, 1152, 16, mlp=4304, tile=448, patch=14, fold=4),
+        merge_after=6,
+    ),
 }
 
 
@@ -213,6 +116,8 @@ def cut(shape: Shape, layers: int | None = None, experts: int | None = None) -> 
         shape = replace(shape, text=replace(shape.text, layers=layers))
     if experts and isinstance(shape, CommandA):
         shape = replace(shape, experts=experts)
+    if experts and isinstance(shape, Qwen35 | MiniCPMV) and shape.text.experts:
+        shape = replace(shape, text=replace(shape.text, experts=experts))
     return shape
 
 
@@ -229,37 +134,57 @@ GAINS = {
 }
 
 
-def seeded_model(blueprint: Blueprint, device: str = "cpu", seed: int = 0) -> Any:
-    """A float32 model whose weights bfloat16 holds exactly."""
-    with torch.device(device):
-        model = blueprint.model_class(blueprint.config).eval().requires_grad_(False)
-    generator = torch.Generator(device).manual_seed(seed)
-    for name, weight in model.named_parameters():
-        if name.endswith("bias"):
-            weight.normal_(0, 0.1, generator=generator)
-        elif weight.ndim == 1:
-            weight.normal_(1, 0.2, generator=generator)
-        elif "position_embedding" in name:
-            weight.normal_(0, 0.3, generator=generator)
-        elif "embed_tokens" in name and weight is not model.lm_head.weight:
-            weight.normal_(0, 2, generator=generator)  # steadies a deep stack
-        else:
-            inputs = weight[0].numel() if "patch_embedding" in name else weight.shape[-1]
-            gain = next((g for part, g in GAINS.items() if f".{part}" in f".{name}"), 1.0)
-            weight.normal_(0, gain / inputs**0.5, generator=generator)
-        weight.copy_(weight.bfloat16())
-    return model
+# These stay float32 in a bfloat16 checkpoint.
+FLOAT32 = ("A_log", "linear_attn.norm.weight")
+
+
+def norm_offset(module: Any) -> int:
+    """What a norm adds to its weight before multiplying."""
+    return int(type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"))
+
+
+def seed_weight(model: Any, name: str, weight: torch.Tensor, generator: torch.Generator) -> None:
+    if name.endswith("bias"):
+        weight.normal_(0, 0.1, generator=generator)
+    elif name.endswith("A_log"):
+        # From heads that remember hundreds of tokens to heads that remember one.
+        weight.normal_(0, 0.2, generator=generator)
+        weight += torch.linspace(-6, 0, len(weight), device=weight.device)
+    elif weight.ndim == 1:
+        offset = norm_offset(model.get_submodule(name.removesuffix(".weight")))
+        weight.normal_((2 if "q_norm" in name else 1) - offset, 0.2, generator=generator)
+    elif "position_embedding" in name or "pos_embed" in name:
+        weight.normal_(0, 0.3, generator=generator)
+    elif "embed_tokens" in name and weight is not model.lm_head.weight:
+        weight.normal_(0, 2, generator=generator)  # steadies a deep stack
+    else:
+        inputs = weight[0].numel() if "patch_embed" in name else weight.shape[-1]
+        gain = next((g for part, g in GAINS.items() if f".{part}" in f".{name}"), 1.0)
+        weight.normal_(0, gain / inputs**0.5, generator=generator)
 
 
 def cast_weights(model: Any, dtype: torch.dtype) -> None:
     """Unlike model.to, leaves the RoPE frequencies alone."""
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
+    for name, weight in model.named_parameters():
+        if not name.endswith(FLOAT32):
+            weight.data = weight.data.to(dtype)
+
+
+def seeded_model(blueprint: Blueprint, device: str = "cpu", seed: int = 0) -> Any:
+    """A float32 model whose weights a bfloat16 checkpoint holds exactly."""
+    with torch.device(device):
+        model = blueprint.model_class(blueprint.config).eval().requires_grad_(False)
+    generator = torch.Generator(device).manual_seed(seed)
+    for name, weight in model.named_parameters():
+        seed_weight(model, name, weight, generator)
+    cast_weights(model, torch.bfloat16)
+    cast_weights(model, torch.float32)
+    return model
 
 
 def save(blueprint: Blueprint, model: Any, folder: Path, dtype: torch.dtype) -> None:
     cast_weights(model, dtype)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not blueprint.stacked_experts)
     cast_weights(model, torch.float32)
     blueprint.processor.save_pretrained(folder)
 
@@ -271,9 +196,26 @@ def write_seeded(
     blueprint = shape.blueprint()
     model = seeded_model(blueprint, device)
     # With tied embeddings and gains of one sign, each token would mostly predict itself.
-    model.get_decoder().norm.weight[::2] *= -1
+    norm = model.get_decoder().norm
+    norm.weight[::2] = (-norm.weight[::2] - 2 * norm_offset(norm)).bfloat16()
     save(blueprint, model, folder, dtype)
     return model, blueprint.processor
+
+
+def write_fixture(shape: Shape, folder: Path) -> None:
+    """Adds what published files hold and transformers does not write."""
+    write_seeded(shape, folder, torch.float32 if isinstance(shape, Llama) else torch.bfloat16)
+    file, hidden = folder / "model.safetensors", shape.text.hidden
+    tensors = safetensors.torch.load(file.read_bytes())
+    if isinstance(shape, Qwen35):
+        for norm in ("pre_fc_norm_embedding", "norm", "layers.0.input_layernorm"):
+            tensors[f"mtp.{norm}.weight"] = torch.ones(hidden).bfloat16()
+        tensors["mtp.fc.weight"] = torch.ones(hidden, 2 * hidden).bfloat16()
+    if isinstance(shape, MiniCPMV) and not shape.text.tied:
+        # Were these rows read, one of them would win nearly every step.
+        head = tensors["lm_head.weight"]
+        tensors["lm_head.weight"] = torch.cat([head, 8 * head[: -len(head) % 64]])
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
 
 
 def write_weightless(shape: Shape, folder: Path) -> None:
@@ -289,16 +231,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("shape", choices=["fixtures", *PUBLISHED])
+    parser.add_argument("shape", choices=[*TINY, *PUBLISHED])
     parser.add_argument("folder", type=Path, nargs="?", default=FIXTURES)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--experts", type=int)
     parser.add_argument("--no-weights", action="store_true")
     args = parser.parse_args()
-    if args.shape == "fixtures":
-        for name, shape in TINY.items():
-            dtype = torch.float32 if isinstance(shape, Llama) else torch.bfloat16
-            write_seeded(shape, args.folder / name, dtype)
+    if args.shape in TINY:
+        write_fixture(TINY[args.shape], args.folder / args.shape)
     elif args.folder == FIXTURES:
         parser.error("name a folder to write to")
     elif args.no_weights:

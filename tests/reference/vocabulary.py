@@ -58,15 +58,39 @@ LLAMA_TEMPLATE = """\
 {%- if add_generation_prompt %}<|turn|>assistant:{% endif -%}
 """
 
+# Reads strings and parts. The two families differ in PICTURE, and in what goes BETWEEN parts.
+CHATML_TEMPLATE = """\
+{%- for turn in messages -%}
+  {%- set found = namespace(parts=[turn.content] if turn.content is string else []) -%}
+  {%- for part in [] if turn.content is string else turn.content or [] -%}
+    {%- set found.parts = found.parts + [PICTURE if part.type == "image" else part.text] -%}
+  {%- endfor -%}
+  {{ "<|im_start|>" ~ turn.role ~ "\\n" ~ found.parts | join(BETWEEN) ~ "<|im_end|>\\n" }}
+{%- endfor -%}
+{%- if add_generation_prompt %}{{ "<|im_start|>assistant\\n" }}{% endif -%}
+"""
+QWEN_TEMPLATE = CHATML_TEMPLATE.replace("BETWEEN", '""').replace(
+    "PICTURE", '"<|vision_start|><|image_pad|><|vision_end|>"'
+)
+MINICPM_TEMPLATE = CHATML_TEMPLATE.replace("BETWEEN", '"\\n"').replace("PICTURE", '"<|image_pad|>"')
+CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+PADS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+MINICPM_MARKERS = {
+    f"{name}_{side}_token": f"<{slash}{name}>"
+    for name in ("image", "slice", "image_id")
+    for side, slash in (("start", ""), ("end", "/"))
+}
+
 
 def build(
-    specials: list[str], size: int | None, adds_bos: bool, **named: Any
+    specials: list[str], size: int | None, adds_bos: bool, words: str = "", **named: Any
 ) -> PreTrainedTokenizerFast:
     """`specials` starts with padding, BOS and EOS. Made-up words fill the vocabulary to `size`."""
     pieces = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     merges = []
+    spaced = [f"Ġ{word}" for word in [*WORDS.split(), *NUMBERS]]
     # Merging only from a word's first letter makes each listed word exactly one token.
-    for word in ["ĊĊ", *CAPITALS.split(), *(f"Ġ{w}" for w in [*WORDS.split(), *NUMBERS])]:
+    for word in ["ĊĊ", *f"{CAPITALS} {words}".split(), *spaced]:
         for end in range(2, len(word) + 1):
             if word[:end] not in pieces:
                 pieces.append(word[:end])
@@ -111,3 +135,16 @@ def smolvlm_tokenizer(size: int | None = None) -> PreTrainedTokenizerFast:
 def llama_tokenizer(size: int | None = None) -> PreTrainedTokenizerFast:
     specials = ["<pad>", "<s>", "</s>", "<|turn|>"]
     return build(specials, size, adds_bos=True, chat_template=LLAMA_TEMPLATE)
+
+
+def qwen_tokenizer(size: int | None = None) -> PreTrainedTokenizerFast:
+    specials = [*CHATML_TOKENS, "<|vision_start|>", "<|vision_end|>", *PADS.values()]
+    return build(specials, size, adds_bos=False, words="user assistant")
+
+
+def minicpm_tokenizer(size: int | None = None) -> PreTrainedTokenizerFast:
+    picture = PADS | MINICPM_MARKERS
+    specials = [*CHATML_TOKENS, *picture.values()]
+    return build(
+        specials, size, adds_bos=False, words="user assistant", extra_special_tokens=picture
+    )

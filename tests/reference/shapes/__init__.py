@@ -1,0 +1,1 @@
+"""The shapes of each model family, and transformers' classes set up for them."""
