@@ -6,12 +6,8 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-enum {
-    /* From this size on, a step's time goes with its tokens and waiting for more gains nothing. */
-    WORTHWHILE_TOKENS = 2048,
-    /* A smaller chunk waits for its next rows as long as it would take to run this many times. */
-    HOLD_STEPS = 2,
-};
+/* A chunk waits for its next rows this many times what running it apart would waste. */
+enum { HOLD_OVERHEADS = 3 };
 /* What planning and launching a step may take. */
 #define LAUNCH_LEAD_NS (500 * NS_PER_US)
 
@@ -175,9 +171,7 @@ static uint64_t launch_time(const struct sched *s) {
     }
     if (tokens == 0)
         return SCHED_NEVER;
-    uint64_t time = 0;
-    if (all_await_rows && tokens < WORTHWHILE_TOKENS)
-        time = waiting_since + HOLD_STEPS * pace_expect(&s->pace, tokens);
+    uint64_t time = all_await_rows ? waiting_since + HOLD_OVERHEADS * pace_overhead(&s->pace) : 0;
     if (s->n_flights) {
         const struct flight *flight = &s->flights[0];
         uint64_t surely_busy = pace_expect(&s->pace, flight->n_tokens) / 8 * 7;

@@ -104,7 +104,8 @@ static void set_paused(struct bench *b, uint32_t id, bool paused) {
 /* Each sequence of the next step as a letter and its tokens, "a1 b20"; empty for no step. */
 static const char *plan(struct bench *b) {
     const struct step *step = sched_plan(b->sched, b->now, &b->wake);
-    int len = b->plan[0] = '\0';
+    int len = 0;
+    b->plan[0] = '\0';
     for (uint32_t i = 0; step && i < step->n_seqs; i++)
         len += snprintf(b->plan + len, sizeof b->plan - (size_t)len, "%s%c%u", i ? " " : "",
                         'a' + (int)step->seqs[i].sampling->seed, step->seqs[i].n_new);
@@ -151,15 +152,16 @@ static void the_oldest_runnable_advances_under_any_budget(void **state) {
 
 static void a_small_chunk_waits_briefly_for_more_rows(void **state) {
     struct bench *b = *state;
-    submit(b, draft(b, 0, 4, 1));
-    assert_string_equal(run(b), "a4");
+    submit(b, draft(b, 0, 64, 2));
+    assert_string_equal(run(b), "a64");
+    assert_string_equal(run(b), "a1");
     submit(b, picture(b, 1, 4, 4));
     assert_string_equal(run(b), "");
     assert_int_equal(b->wanted[1], 4);
     b->now += 3 * NS_PER_MS;
     send_tile(b, 1, 0);
     assert_string_equal(run(b), "");
-    assert_int_equal(b->wake, b->now + 2 * STEP_NS);
+    assert_int_equal(b->wake, b->now + 3 * (STEP_NS - STEP_NS / 64));
     b->now = b->wake;
     assert_string_equal(run(b), "b14");
 
@@ -170,6 +172,17 @@ static void a_small_chunk_waits_briefly_for_more_rows(void **state) {
     send_tile(b, 1, 3);
     send_tile(b, 1, 2);
     assert_string_equal(run(b), "b20");
+}
+
+static void no_chunk_waits_where_time_goes_with_tokens(void **state) {
+    struct bench *b = *state;
+    submit(b, draft(b, 0, 64, 2));
+    assert_string_equal(plan(b), "a64");
+    b->now += 64 * STEP_NS;
+    commit(b);
+    assert_string_equal(run(b), "a1");
+    submit(b, picture(b, 1, 4, 4));
+    assert_string_equal(run(b), "b4");
 }
 
 static void the_next_step_is_launched_late_unless_it_is_full(void **state) {
@@ -352,6 +365,7 @@ int main(void) {
         TEST(decodes_go_first_and_prefill_fills_the_rest),
         TEST(the_oldest_runnable_advances_under_any_budget),
         TEST(a_small_chunk_waits_briefly_for_more_rows),
+        TEST(no_chunk_waits_where_time_goes_with_tokens),
         TEST(the_next_step_is_launched_late_unless_it_is_full),
         TEST(rows_are_asked_for_oldest_first_within_the_budget),
         TEST(the_newest_is_preempted_and_stays_out_until_there_is_room),
