@@ -218,7 +218,9 @@ static enum status open_channel(struct link *link, enum lane lane, struct error 
     TRY(wire_open(nng_pair1_open, max_message_bytes[lane], &c->socket, err));
     nng_pipe_notify(c->socket, NNG_PIPE_EV_ADD_POST, on_pipe, c);
     nng_pipe_notify(c->socket, NNG_PIPE_EV_REM_POST, on_pipe, c);
-    return (link->config.peer.is_router ? wire_dial : wire_listen)(c->socket, c->url, err);
+    nng_listener listener;
+    return link->config.peer.is_router ? wire_dial(c->socket, c->url, err)
+                                       : wire_listen(c->socket, c->url, &listener, err);
 }
 
 /* No callback runs afterwards. Takes a channel that was only partly opened. */

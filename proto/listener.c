@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/rep.h>
+#include <nng/protocol/reqrep0/req.h>
 #include <nng/supplemental/util/platform.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@
 #include "proto/link_setup.h"
 #include "proto/wire.h"
 
-enum { MAX_LINKS = 1024, MAX_NAME_BYTES = 255 };
+enum { MAX_LINKS = 1024, MAX_NAME_BYTES = 255, QUIET_MS = 1000 };
 
 /* A link and the thread that runs it. */
 struct guest {
@@ -32,6 +33,7 @@ struct listener {
     uint64_t incarnation;
     uint32_t next_lane;
     nng_socket socket;
+    nng_listener door;
     pthread_t thread;
     pthread_mutex_t lock; /* guards the guests */
     pthread_cond_t guest_left;
@@ -126,15 +128,49 @@ static void answer(struct listener *l, Pb__Hello *hello) {
     free(bulk);
 }
 
+/* nng 1.5 stops accepting for good when a peer hangs up during the handshake, and tells nobody.
+ * So after a quiet spell we knock with an empty message, and listen anew if nothing arrives. */
+static int receive_after_knocking(struct listener *l, nng_msg **packed) {
+    struct error err;
+    nng_socket visitor;
+    Pb__Hello knock = PB__HELLO__INIT;
+    if (wire_open(nng_req0_open, WIRE_MAX_JOIN_BYTES, &visitor, &err) != ST_OK)
+        return NNG_ETIMEDOUT;
+    nng_socket_set_ms(visitor, NNG_OPT_SENDTIMEO, QUIET_MS);
+    if (wire_dial(visitor, l->url, &err) == ST_OK)
+        wire_send(visitor, &knock.base);
+    int code = nng_recvmsg(l->socket, packed, 0);
+    nng_close(visitor);
+    if (code == NNG_ETIMEDOUT) {
+        nng_listener_close(l->door);
+        if (wire_listen(l->socket, l->url, &l->door, &err) != ST_OK)
+            log_warning("no member can join: %s", err.text);
+    }
+    return code;
+}
+
+static void take_request(struct listener *l, nng_msg *packed) {
+    if (nng_msg_len(packed) == 0) {
+        nng_msg_free(packed);
+        return;
+    }
+    Pb__Hello *hello = wire_unpack(&pb__hello__descriptor, packed);
+    if (hello)
+        answer(l, hello);
+    else
+        log_warning("something that is no member wrote to %s", l->url);
+}
+
 static void *run_listener(void *arg) {
     struct listener *l = arg;
-    nng_msg *packed;
-    while (nng_recvmsg(l->socket, &packed, 0) == 0) {
-        Pb__Hello *hello = wire_unpack(&pb__hello__descriptor, packed);
-        if (hello)
-            answer(l, hello);
-        else
-            log_warning("something that is no member wrote to %s", l->url);
+    nng_socket_set_ms(l->socket, NNG_OPT_RECVTIMEO, QUIET_MS);
+    for (int code = 0; code != NNG_ECLOSED;) {
+        nng_msg *packed;
+        code = nng_recvmsg(l->socket, &packed, 0);
+        if (code == NNG_ETIMEDOUT)
+            code = receive_after_knocking(l, &packed);
+        if (code == 0)
+            take_request(l, packed);
     }
     return NULL;
 }
@@ -142,8 +178,9 @@ static void *run_listener(void *arg) {
 struct listener *listener_open(const struct listener_config *config, struct error *err) {
     char *url = wire_router_url(config->url, err);
     nng_socket socket = NNG_SOCKET_INITIALIZER;
+    nng_listener door;
     if (!url || wire_open(nng_rep0_open, WIRE_MAX_JOIN_BYTES, &socket, err) != ST_OK ||
-        wire_listen(socket, url, err) != ST_OK) {
+        wire_listen(socket, url, &door, err) != ST_OK) {
         nng_close(socket);
         free(url);
         return NULL;
@@ -152,6 +189,7 @@ struct listener *listener_open(const struct listener_config *config, struct erro
     l->config = *config;
     l->url = url;
     l->socket = socket;
+    l->door = door;
     l->incarnation = (uint64_t)nng_random() << 32 | nng_random();
     /* So that a member with the Welcome of an earlier router cannot dial another's lanes. */
     l->next_lane = nng_random();

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <malloc.h>
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>
 #include <semaphore.h>
@@ -150,6 +151,10 @@ static void *dial(void *arg) {
 
 enum status member_prepare(const char *url, struct error *err) {
     handle_signals(exit_at_once);
+    /* Left alone, malloc hands the buffers of tiles and rows back to the kernel, and faulting
+     * them in again costs as much as the transfer. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     char *checked = wire_router_url(url, err);
     enum status status = checked ? ST_OK : err->code;
     free(checked);

@@ -9,8 +9,8 @@
 
 struct member;
 
-/* Call before loading a model. Fails for a --router that can never work, and has the two signals
- * end the process with status 0 until member_start, since there is nothing to drain yet. */
+/* Sets the process up, before a model is loaded: fails for a --router that can never work, and
+ * until member_start has the two signals exit with status 0, since there is nothing to drain. */
 enum status member_prepare(const char *url, struct error *err);
 
 /* `url` is NULL for this user's default. `hello` says what only the caller knows, and its strings

@@ -67,18 +67,17 @@ enum status wire_open(int (*open)(nng_socket *), size_t max_bytes, nng_socket *o
     return ST_OK;
 }
 
-enum status wire_listen(nng_socket socket, const char *url, struct error *err) {
+enum status wire_listen(nng_socket socket, const char *url, nng_listener *out, struct error *err) {
     /* nng would take any file for a stale socket, and delete it. */
     struct stat st;
     if (lstat(wire_path(url), &st) == 0 && !S_ISSOCK(st.st_mode))
         return error_set(err, ST_INVALID, "cannot listen on %s: another kind of file is there",
                          url);
-    nng_listener listener;
-    int code = nng_listener_create(&listener, socket, url);
+    int code = nng_listener_create(out, socket, url);
     if (code == 0)
-        code = nng_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, S_IRUSR | S_IWUSR);
+        code = nng_listener_set_int(*out, NNG_OPT_IPC_PERMISSIONS, S_IRUSR | S_IWUSR);
     if (code == 0)
-        code = nng_listener_start(listener, 0);
+        code = nng_listener_start(*out, 0);
     if (code != 0)
         return error_set(err, ST_IO, "cannot listen on %s: %s", url, nng_strerror(code));
     return ST_OK;

@@ -22,7 +22,7 @@ const char *wire_path(const char *url);
 enum status wire_open(int (*open)(nng_socket *), size_t max_bytes, nng_socket *out,
                       struct error *err);
 /* Only this user can connect. Takes the place of a socket file that nobody listens on. */
-enum status wire_listen(nng_socket socket, const char *url, struct error *err);
+enum status wire_listen(nng_socket socket, const char *url, nng_listener *out, struct error *err);
 /* Tries once and waits for the outcome. ST_UNAVAILABLE if nobody is there. */
 enum status wire_dial(nng_socket socket, const char *url, struct error *err);
 
