@@ -11,6 +11,8 @@
 
 /* A router keeps to BATCHES_IN_FLIGHT, so this is room for several of them. */
 enum { MAX_BATCHES = 8 * BATCHES_IN_FLIGHT };
+/* Ordinary tiles fit in one piece, which the router can keep without a copy. */
+enum { PIECE_BYTES = 4 << 20 };
 
 struct batch {
     struct link *link; /* NULL once it is lost */
@@ -132,18 +134,19 @@ static void take_event(struct service *s, struct link_event *event) {
 
 static void send_rows(const struct service *s, const struct batch *batch, const uint8_t *rows) {
     const struct encoder_info *info = encoder_runner_info(s->runner);
-    Pb__EncodedTile tile = PB__ENCODED_TILE__INIT;
-    tile.batch = batch->event->message->encode_batch->batch;
-    tile.type = info->row_type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;
-    for (; tile.tile < batch->n_tiles; tile.tile++) {
-        tile.rows.data = (uint8_t *)rows;
-        tile.rows.len = dtype_size(info->row_type) * info->row_width * batch->rows[tile.tile];
-        rows += tile.rows.len;
-        struct error err;
-        if (link_send(batch->link, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &tile), &err) !=
-            ST_OK) {
-            send_failure(batch, &err);
-            return;
+    size_t row_bytes = dtype_size(info->row_type) * info->row_width;
+    uint32_t piece_rows = (uint32_t)MAX(1, PIECE_BYTES / row_bytes);
+    Pb__EncodedTile piece = PB__ENCODED_TILE__INIT;
+    piece.batch = batch->event->message->encode_batch->batch;
+    piece.type = info->row_type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;
+    for (; piece.tile < batch->n_tiles; piece.tile++) {
+        uint32_t n_rows = batch->rows[piece.tile];
+        for (piece.first_row = 0; piece.first_row < n_rows; piece.first_row += piece_rows) {
+            piece.rows.data = (uint8_t *)rows;
+            piece.rows.len = MIN(piece_rows, n_rows - piece.first_row) * row_bytes;
+            rows += piece.rows.len;
+            struct error err;
+            link_send(batch->link, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &piece), &err);
         }
     }
 }
@@ -180,18 +183,21 @@ enum status service_run(struct encoder_runner *runner, struct member *member, st
     struct service s = {.runner = runner, .member = member, .totals = PB__LOAD__INIT};
     enum status status = ST_OK;
     while (status == ST_OK) {
-        struct link_event *event = NULL;
-        if (s.n_launched && batch_is_done(&s))
+        if (s.n_launched && batch_is_done(&s)) {
             status = finish_oldest(&s, err);
-        else if ((event = member_next(member, 0)))
+            continue;
+        }
+        bool can_launch = s.n_launched < MIN(s.n_batches, BATCHES_IN_FLIGHT);
+        bool can_leave = s.n_batches == 0 && member_draining(member);
+        struct link_event *event =
+            member_next_unless(member, can_launch || can_leave ? 0 : MAILBOX_FOREVER,
+                               s.n_launched ? batch_is_done : NULL, &s);
+        if (event)
             take_event(&s, event);
-        else if (s.n_launched < MIN(s.n_batches, BATCHES_IN_FLIGHT))
+        else if (can_launch)
             launch_next(&s);
-        else if (s.n_batches == 0 && member_draining(member))
+        else if (can_leave)
             break;
-        else if ((event = member_next_unless(member, MAILBOX_FOREVER,
-                                             s.n_launched ? batch_is_done : NULL, &s)))
-            take_event(&s, event);
     }
     while (s.n_batches)
         remove_batch(&s, 0);

@@ -10,11 +10,14 @@
 #include "tests/unit/proto/stage.h"
 
 enum { MAX_PATCHES = 6, MAX_TILES = 4, ROW_WIDTH = 2, ROW_BYTES = 2 * ROW_WIDTH };
+/* As large as a picture of 4096x4096 gets on its way in and out, and no whole number of pieces. */
+enum { HUGE_WIDTH = (64 << 20) / 3, HUGE_ROWS = (320 << 20) / ROW_BYTES + 1 };
 
 /* These take the place of encoder/runner.c. A tile is one pixel high, and each pixel is a patch
- * and gives a row that is filled with its first byte. */
+ * and gives a row that is filled with its first byte. A huge tile's rows hold their numbers. */
 struct encoder_runner {
     uint8_t rows[BATCHES_IN_FLIGHT][MAX_PATCHES][ROW_BYTES];
+    uint32_t *huge_rows;
 };
 
 const struct encoder_info *encoder_runner_info(const struct encoder_runner *r) {
@@ -26,13 +29,19 @@ const struct encoder_info *encoder_runner_info(const struct encoder_runner *r) {
 enum status encoder_runner_measure(const struct encoder_runner *r, uint32_t width, uint32_t height,
                                    struct tile_cost *cost, struct error *err) {
     (void)r;
-    *cost = (struct tile_cost){width, width};
+    *cost =
+        width == HUGE_WIDTH ? (struct tile_cost){1, HUGE_ROWS} : (struct tile_cost){width, width};
     return height == 1 ? ST_OK : error_set(err, ST_INVALID, "too high");
 }
 
 void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, uint32_t n) {
+    if (tiles->width == HUGE_WIDTH) {
+        r->huge_rows = xcalloc(HUGE_ROWS, ROW_BYTES);
+        for (uint32_t i = 0; i < HUGE_ROWS; i++)
+            r->huge_rows[i] = i;
+    }
     uint32_t row = 0;
-    for (uint32_t i = 0; i < n; i++)
+    for (uint32_t i = 0; i < n && !r->huge_rows; i++)
         for (size_t x = 0; x < tiles[i].width; x++)
             memset(r->rows[stage.launched % BATCHES_IN_FLIGHT][row++], tiles[i].pixels[3 * x],
                    ROW_BYTES);
@@ -45,17 +54,27 @@ bool encoder_runner_ready(struct encoder_runner *r) {
 }
 
 enum status encoder_runner_collect(struct encoder_runner *r, const void **rows, struct error *err) {
-    *rows = r->rows[stage.collected % BATCHES_IN_FLIGHT];
+    *rows = r->huge_rows ? (void *)r->huge_rows : r->rows[stage.collected % BATCHES_IN_FLIGHT];
     return stage_collect(err);
 }
 
 static enum status run_service(struct member *member, struct error *err) {
-    struct encoder_runner runner;
-    return service_run(&runner, member, err);
+    struct encoder_runner runner = {0};
+    enum status status = service_run(&runner, member, err);
+    free(runner.huge_rows);
+    return status;
 }
 
 static uint8_t shade(uint64_t batch, uint32_t tile) {
     return (uint8_t)(batch * MAX_TILES + tile);
+}
+
+static void send_tiles(uint64_t id, Pb__Tile **tiles, uint32_t n_tiles) {
+    Pb__EncodeBatch batch = PB__ENCODE_BATCH__INIT;
+    batch.batch = id;
+    batch.n_tiles = n_tiles;
+    batch.tiles = tiles;
+    stage_send(LINK_MESSAGE_OF(ENCODE_BATCH, encode_batch, &batch));
 }
 
 /* Tile i is i + 1 pixels wide. */
@@ -69,11 +88,7 @@ static void send_batch(uint64_t id, uint32_t n_tiles, uint32_t height, size_t by
         tiles[i].pixels.data = memset(pixels[i], shade(id, i), sizeof pixels[i]);
         tiles[i].pixels.len = bytes_per_column * (i + 1);
     }
-    Pb__EncodeBatch batch = PB__ENCODE_BATCH__INIT;
-    batch.batch = id;
-    batch.n_tiles = n_tiles;
-    batch.tiles = list;
-    stage_send(LINK_MESSAGE_OF(ENCODE_BATCH, encode_batch, &batch));
+    send_tiles(id, list, n_tiles);
 }
 
 static void expect_rows(uint64_t id, uint32_t n_tiles) {
@@ -135,9 +150,33 @@ static void the_queue_is_bounded_and_goes_with_its_link(void **state) {
     stage_close(ST_DEVICE, "the card is gone");
 }
 
+static void a_huge_tile_comes_back_in_pieces(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_ENCODER, run_service);
+    Pb__Tile tile = PB__TILE__INIT, *list = &tile;
+    tile.width = HUGE_WIDTH;
+    tile.height = 1;
+    tile.pixels = (ProtobufCBinaryData){(size_t)HUGE_WIDTH * 3, xcalloc(HUGE_WIDTH, 3)};
+    send_tiles(1, &list, 1);
+    free(tile.pixels.data);
+    stage.finished++;
+    uint32_t row = 0;
+    while (row < HUGE_ROWS) {
+        const Pb__EncodedTile *piece = stage_receive(PB__MESSAGE__BODY_ENCODED_TILE)->encoded_tile;
+        assert_in_range(piece->rows.len, ROW_BYTES, 4 << 20);
+        assert_int_equal(piece->first_row, row);
+        assert_memory_equal(piece->rows.data, &row, ROW_BYTES);
+        row += (uint32_t)piece->rows.len / ROW_BYTES;
+    }
+    assert_int_equal(row, HUGE_ROWS);
+    stage_drain();
+    stage_close(ST_OK, "drained");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_batches_run_at_once_and_a_bad_one_fails_alone),
+        cmocka_unit_test(a_huge_tile_comes_back_in_pieces),
         cmocka_unit_test(the_queue_is_bounded_and_goes_with_its_link),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
