@@ -1,6 +1,6 @@
 # make            build the programs, and the CUDA backend if there is nvcc
 # make run        install what is missing, build, pull MODEL and serve it with ARGS
-# make test       unit and end-to-end tests; also lint, parity, test-e2e and test-gpu
+# make test       unit and end-to-end tests; also lint, parity, test-e2e, test-gpu and bench
 # make deps       install the system packages for all of those
 # make install    into PREFIX, under DESTDIR
 # make dist       a tarball that runs without installing anything
@@ -21,8 +21,8 @@ ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # Several goals run in the order given: `make clean all` and `make lint test` would otherwise race.
-ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter clean deps dist lint parity run test test-e2e \
-                                                test-gpu,$(MAKECMDGOALS))),)
+ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter bench clean deps dist lint parity run test \
+                                                test-e2e test-gpu,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 

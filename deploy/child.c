@@ -40,13 +40,14 @@ static int spawn(pid_t *pid, const char *path, char *const *argv, const int fds[
 
 /* The child's standard input is a pipe that only we can write to. This has the kernel signal the
  * child when our end closes, as it does however we die. */
-static void arm_lifeline(int child_end, pid_t pid) {
+static void arm_lifeline(int child_end, pid_t pid, int number) {
     fcntl(child_end, F_SETOWN, pid);
-    fcntl(child_end, F_SETSIG, SIGKILL);
+    fcntl(child_end, F_SETSIG, number);
     fcntl(child_end, F_SETFL, O_ASYNC);
 }
 
-enum status child_start(struct child *child, char *const *argv, int out_fd, struct error *err) {
+enum status child_start(struct child *child, char *const *argv, int out_fd, int orphan_signal,
+                        struct error *err) {
     int lifeline[2] = {-1, -1}, log[2] = {-1, -1};
     char *dir = file_program_dir(), *path = xasprintf("%s/%s", dir ? dir : ".", argv[0]);
     pid_t pid = 0;
@@ -58,7 +59,7 @@ enum status child_start(struct child *child, char *const *argv, int out_fd, stru
         close(lifeline[1]);
         close(log[0]);
     } else {
-        arm_lifeline(lifeline[0], pid);
+        arm_lifeline(lifeline[0], pid, orphan_signal);
         fcntl(log[0], F_SETFL, O_NONBLOCK);
         *child = (struct child){.pid = pid, .log_fd = log[0], .lifeline = lifeline[1]};
     }
@@ -119,6 +120,17 @@ bool child_reap(struct child *child, int *status) {
     return true;
 }
 
+int child_wait(struct child *child) {
+    while (child->log_fd >= 0) {
+        poll(&(struct pollfd){.fd = child->log_fd, .events = POLLIN}, 1, -1);
+        child_relay(child);
+    }
+    int status = 0;
+    waitpid(child->pid, &status, 0);
+    release(child);
+    return status;
+}
+
 void child_kill(struct child *child) {
     if (!child->pid)
         return;
@@ -129,14 +141,8 @@ void child_kill(struct child *child) {
 
 static enum status run_into(char *const *argv, int out_fd, struct error *err) {
     struct child child = {0};
-    TRY(child_start(&child, argv, out_fd, err));
-    while (child.log_fd >= 0) {
-        poll(&(struct pollfd){.fd = child.log_fd, .events = POLLIN}, 1, -1);
-        child_relay(&child);
-    }
-    int status = 0;
-    waitpid(child.pid, &status, 0);
-    release(&child);
+    TRY(child_start(&child, argv, out_fd, SIGKILL, err));
+    int status = child_wait(&child);
     if (status == 0)
         return ST_OK;
     if (WIFEXITED(status) && child.cause[0])

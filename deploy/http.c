@@ -1,6 +1,7 @@
 #include "deploy/http.h"
 
 #include <curl/curl.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,8 +13,8 @@ enum { MAX_JSON_BYTES = 16 << 20 };
 
 struct http {
     CURL *curl;
-    char *prefix; /* of the URLs that may see the token */
-    struct curl_slist *authorization;
+    char *prefix;        /* of the URLs that may see the token */
+    char *authorization; /* the header, or NULL */
     char failure[CURL_ERROR_SIZE];
 };
 
@@ -35,41 +36,36 @@ static size_t receive(char *data, size_t size, size_t count, void *arg) {
     return t->status == ST_OK ? len : 0;
 }
 
-struct http *http_new(const char *base, const char *token, bool local) {
+struct http *http_new(const char *base, const char *token, double timeout_seconds) {
     struct http *http = xcalloc(1, sizeof *http);
     CURL *curl = http->curl = curl_easy_init();
     http->prefix = xasprintf("%s/", base);
-    if (token) {
-        /* libcurl drops this header when a redirect changes the host, the port or the scheme. */
-        char *header = xasprintf("Authorization: Bearer %s", token);
-        http->authorization = curl_slist_append(NULL, header);
-        free(header);
-    }
+    /* libcurl drops this header when a redirect changes the host, the port or the scheme. */
+    http->authorization = token ? xasprintf("Authorization: Bearer %s", token) : NULL;
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "tessera/" TESSERA_VERSION);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, http->failure);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);
-    curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);
-    if (local) {
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+    const char *certificates = getenv("SSL_CERT_FILE");
+    if (certificates && *certificates)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
+    if (timeout_seconds > 0) {
         curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
-        curl_easy_setopt(curl, CURLOPT_TIMEOUT, 1L);
+        curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)(timeout_seconds * 1000));
         return http;
     }
-    curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 20L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, 60L);
-    const char *certificates = getenv("SSL_CERT_FILE");
-    if (certificates && *certificates)
-        curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
     return http;
 }
 
 void http_free(struct http *http) {
     curl_easy_cleanup(http->curl);
-    curl_slist_free_all(http->authorization);
+    free(http->authorization);
     free(http->prefix);
     free(http);
 }
@@ -84,18 +80,34 @@ static enum status explain(const struct http *http, CURLcode code, struct error 
                      http->failure[0] ? http->failure : curl_easy_strerror(code));
 }
 
+/* A GET, or with a body a POST. */
+static enum status perform(struct transfer *t, const char *url, const char *body) {
+    struct http *http = t->http;
+    struct curl_slist *headers = NULL;
+    if (http->authorization && strncmp(url, http->prefix, strlen(http->prefix)) == 0)
+        headers = curl_slist_append(headers, http->authorization);
+    if (body) {
+        headers = curl_slist_append(headers, "Content-Type: application/json");
+        curl_easy_setopt(http->curl, CURLOPT_POSTFIELDS, body);
+    } else {
+        curl_easy_setopt(http->curl, CURLOPT_HTTPGET, 1L);
+    }
+    char range[32];
+    snprintf(range, sizeof range, "%llu-", (unsigned long long)t->from);
+    curl_easy_setopt(http->curl, CURLOPT_URL, url);
+    curl_easy_setopt(http->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(http->curl, CURLOPT_RANGE, t->from ? range : NULL);
+    curl_easy_setopt(http->curl, CURLOPT_FAILONERROR, body ? 0L : 1L);
+    curl_easy_setopt(http->curl, CURLOPT_WRITEDATA, t);
+    CURLcode code = curl_easy_perform(http->curl);
+    curl_slist_free_all(headers);
+    return t->status != ST_OK || code == CURLE_OK ? t->status : explain(http, code, t->err);
+}
+
 enum status http_get(struct http *http, const char *url, uint64_t from, http_sink sink,
                      void *context, struct error *err) {
     struct transfer t = {.http = http, .from = from, .sink = sink, .context = context, .err = err};
-    bool trusted = strncmp(url, http->prefix, strlen(http->prefix)) == 0;
-    char range[32];
-    snprintf(range, sizeof range, "%llu-", (unsigned long long)from);
-    curl_easy_setopt(http->curl, CURLOPT_URL, url);
-    curl_easy_setopt(http->curl, CURLOPT_HTTPHEADER, trusted ? http->authorization : NULL);
-    curl_easy_setopt(http->curl, CURLOPT_RANGE, from ? range : NULL);
-    curl_easy_setopt(http->curl, CURLOPT_WRITEDATA, &t);
-    CURLcode code = curl_easy_perform(http->curl);
-    return t.status != ST_OK || code == CURLE_OK ? t.status : explain(http, code, err);
+    return perform(&t, url, NULL);
 }
 
 static enum status collect(void *body, uint64_t offset, const char *data, size_t len,
@@ -106,14 +118,31 @@ static enum status collect(void *body, uint64_t offset, const char *data, size_t
     return ST_OK;
 }
 
-enum status http_get_json(struct http *http, const char *url, json_t **out, struct error *err) {
-    struct buf body = {0};
+static enum status perform_for_json(struct http *http, const char *url, const char *body,
+                                    json_t **out, struct error *err) {
+    struct buf reply = {0};
+    struct transfer t = {.http = http, .sink = collect, .context = &reply, .err = err};
     json_error_t problem;
-    enum status status = http_get(http, url, 0, collect, &body, err);
-    *out = status == ST_OK ? json_loadb(body.len ? body.data : "", body.len, 0, &problem) : NULL;
+    enum status status = perform(&t, url, body);
+    *out = NULL;
+    if (status == ST_OK)
+        *out = json_loadb(reply.len ? reply.data : "", reply.len, JSON_ALLOW_NUL, &problem);
     if (status == ST_OK && !*out)
-        status = error_set(err, ST_INVALID, "the reply is not JSON: %s", problem.text);
-    buf_free(&body);
+        status = error_set(err, ST_INVALID, "the reply (HTTP status %ld) is not JSON: %s",
+                           http_status(http), problem.text);
+    buf_free(&reply);
+    return status;
+}
+
+enum status http_get_json(struct http *http, const char *url, json_t **out, struct error *err) {
+    return perform_for_json(http, url, NULL, out, err);
+}
+
+enum status http_post_json(struct http *http, const char *url, const json_t *body, json_t **out,
+                           struct error *err) {
+    char *text = json_dumps(body, JSON_COMPACT);
+    enum status status = perform_for_json(http, url, text, out, err);
+    free(text);
     return status;
 }
 

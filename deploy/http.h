@@ -1,8 +1,7 @@
-/* http.h: blocking GETs over libcurl, which keeps connections between them. Main thread. */
+/* http.h: blocking requests over libcurl, which keeps connections between them. Main thread. */
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
 #include <stdint.h>
 
 #include "lib/base/error.h"
@@ -15,8 +14,9 @@ typedef enum status (*http_sink)(void *context, uint64_t offset, const char *dat
                                  struct error *err);
 
 /* `token` (or NULL) is sent as a bearer token to URLs under `base`, and never past a redirect to
- * another host. A `local` client uses no proxy and gives up within a second. */
-struct http *http_new(const char *base, const char *token, bool local);
+ * another host. With a timeout the client is for a router, and goes straight to it. With 0 it is
+ * for downloads: it follows proxies and redirects, and gives up only on a transfer that stalls. */
+struct http *http_new(const char *base, const char *token, double timeout_seconds);
 void http_free(struct http *http);
 
 /* Feeds the sink from byte `from` on. ST_BUSY if the same call may work later (a broken
@@ -25,6 +25,9 @@ enum status http_get(struct http *http, const char *url, uint64_t from, http_sin
                      void *context, struct error *err);
 /* The same for a JSON document, which the caller releases. */
 enum status http_get_json(struct http *http, const char *url, json_t **out, struct error *err);
+/* Posts JSON and reads the JSON of the reply, whatever its status. */
+enum status http_post_json(struct http *http, const char *url, const json_t *body, json_t **out,
+                           struct error *err);
 
 /* Of the last reply, until the next call: its status or 0, and a header or "". */
 long http_status(const struct http *http);

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "deploy/probe.h"
 #include "deploy/pull.h"
 #include "deploy/serve.h"
 #include "lib/base/macros.h"
@@ -13,6 +14,7 @@ static const struct {
 } commands[] = {
     {"serve", "serve a model from this machine", serve_main},
     {"pull", "download a model into the Hugging Face cache", pull_main},
+    {"probe", "send one question through a cluster and time each stage", probe_main},
 };
 
 static void print_usage(FILE *out) {

@@ -134,7 +134,7 @@ enum status remote_open(struct remote *remote, const char *name, const char *rev
     *remote = (struct remote){.name = name,
                               .revision = revision,
                               .endpoint = endpoint,
-                              .http = http_new(endpoint, token, false),
+                              .http = http_new(endpoint, token, 0),
                               .has_token = token != NULL,
                               .files = json_object()};
     free(token);

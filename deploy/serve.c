@@ -14,6 +14,7 @@
 #include "deploy/supervisor.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
+#include "lib/base/json.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/checkpoint/hub.h"
@@ -25,6 +26,7 @@
 
 struct serve {
     int64_t encoders, workers;
+    bool small_pictures;
     struct common_options common;
     struct device_options device;
     struct router_options router;
@@ -43,8 +45,40 @@ static const struct flag serve_flags[] = {
      .help = "encoder processes; a text-only model gets none", .min = 0, .max = 64},
     {"workers", FLAG_INT, offsetof(struct serve, workers), "N", "1",
      .help = "worker processes, each with a copy of the model", .min = 1, .max = 64},
+    {"small-pictures", FLAG_BOOL, offsetof(struct serve, small_pictures),
+     .help = "shrink pictures to about 512x512, which a CPU answers in seconds, unless "
+             "--mm-processor-kwargs is given"},
     {0},
 };
+
+/* Each family has its own word for it. */
+static const struct {
+    const char *model_type, *kwargs;
+} small_picture_settings[] = {
+    {"cohere2_vision", "{\"max_patches\": 1}"},  {"idefics3", "{\"do_image_splitting\": false}"},
+    {"minicpmv4_6", "{\"max_slice_nums\": 1}"},  {"qwen3_5", "{\"max_pixels\": 262144}"},
+    {"minicpmv4_7", "{\"max_slice_nums\": 1}"},  {"qwen3_5", "{\"max_pixels\": 262144}"},
+    {"qwen3_5_moe", "{\"max_pixels\": 262144}"}, {"smolvlm", "{\"do_image_splitting\": false}"},
+};
+
+static bool says(const json_t *object, const char *key, const char *value) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text && strcmp(text, value) == 0;
+}
+
+/* A config that cannot be read is left for the members to refuse. */
+static void shrink_pictures(const char *dir) {
+    json_t *config;
+    json_read_file(dir, "config.json", &config, &(struct error){0});
+    for (size_t i = 0; i < COUNT_OF(small_picture_settings); i++) {
+        const char *kwargs = small_picture_settings[i].kwargs;
+        if (says(config, "model_type", small_picture_settings[i].model_type)) {
+            log_info("pictures are kept small, for speed: --mm-processor-kwargs '%s'", kwargs);
+            setenv("TESSERA_MM_PROCESSOR_KWARGS", kwargs, 1);
+        }
+    }
+    json_decref(config);
+}
 
 static enum status find_model(const struct serve *s, struct error *err) {
     const char *model = s->common.model;
@@ -53,6 +87,8 @@ static enum status find_model(const struct serve *s, struct error *err) {
     /* A member that restarts must load the same commit, though a later pull moves the branch. */
     if (!hub_is_path(model))
         setenv("TESSERA_REVISION", strrchr(dir, '/') + 1, 1);
+    if (s->small_pictures && !s->router.mm_processor_kwargs)
+        shrink_pictures(dir);
     free(dir);
     return ST_OK;
 }
@@ -107,7 +143,7 @@ static bool learn_url(struct serve *s) {
     }
     text.data[text.len - 1] = '\0';
     s->url = buf_take(&text);
-    s->http = http_new(s->url, s->router.api_key, true);
+    s->http = http_new(s->url, s->router.api_key, 1);
     /* A router that restarts must keep the port that `--port 0` found. */
     setenv("TESSERA_PORT", strrchr(s->url, ':') + 1, 1);
     return true;
@@ -120,11 +156,6 @@ static json_t *ask_router(const struct serve *s, const char *route) {
     http_get_json(s->http, url, &reply, &(struct error){0});
     free(url);
     return reply;
-}
-
-static bool says(const json_t *object, const char *key, const char *value) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text && strcmp(text, value) == 0;
 }
 
 static bool is_whole(const struct serve *s) {
@@ -212,7 +243,7 @@ static enum status serve(struct serve *s, struct error *err) {
 int serve_main(int argc, char **argv) {
     struct serve s = {0};
     const struct flag_group groups[] = {
-        {"Cluster", common_flags, &s.common}, {"Processes", serve_flags, &s},
+        {"Cluster", common_flags, &s.common}, {"Launcher", serve_flags, &s},
         {"Device", device_flags, &s.device},  {"Router", router_flags, &s.router},
         {"Workers", worker_flags, &s.worker}, {"Encoders", encoder_flags, &s.encoder},
     };

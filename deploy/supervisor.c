@@ -71,7 +71,7 @@ static void schedule_restart(struct slot *slot, const char *why) {
 static enum status start(const struct supervisor *s, struct slot *slot, struct error *err) {
     slot->started_ns = clock_ns();
     slot->due_ns = NEVER;
-    enum status status = child_start(&slot->child, slot->job->argv, STDOUT_FILENO, err);
+    enum status status = child_start(&slot->child, slot->job->argv, STDOUT_FILENO, SIGKILL, err);
     if (status == ST_OK || s->phase == STARTING)
         return status;
     schedule_restart(slot, err->text);

@@ -16,7 +16,7 @@ $(BUILD)/venv/%/installed:
 	@$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
-.PHONY: test test-e2e test-gpu parity lint unit-tests test-programs
+.PHONY: test test-e2e test-gpu parity bench lint unit-tests test-programs
 
 unit-tests: $(UNIT_TESTS)
 	@:
@@ -45,6 +45,16 @@ parity:
 	@$(MAKE) programs $(TEST_TOOLS) $(PARITY_ENV)
 	$(IN_BUILD) $(PARITY_PYTHON) -m pytest tests/reference $(ARGS)
 
+# In bin/, because a program finds the CUDA backend from its own folder.
+BENCH_TOOLS := $(BUILD)/tests/tools/encoder/time_tower $(BUILD)/tests/tools/compute/time_ops
+
+bench:
+	$(if $(NVCC),,$(error $(NO_NVCC)))
+	@$(DEPS) build test
+	@$(MAKE) all $(BENCH_TOOLS) $(PARITY_ENV)
+	@install -t $(BUILD)/bin $(BENCH_TOOLS)
+	$(IN_BUILD) PYTHONPATH=tests/e2e:tests/reference $(PARITY_PYTHON) loadtest/bench.py $(ARGS)
+
 # Releases of clang-format disagree about layout, so both tools are named with their version.
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
@@ -66,8 +76,8 @@ $(BUILD)/tidy/%.ok: %.c $(BUILD)/obj/%.o .clang-tidy
 	$(SAY) $(CLANG_TIDY) --quiet $< -- $(SOURCE_FLAGS) -fno-caret-diagnostics && touch $@
 
 lint-python: $(TEST_ENV)
-	$(TEST_PYTHON) -m ruff check --no-cache tests
-	$(TEST_PYTHON) -m ruff format --no-cache --check tests
+	$(TEST_PYTHON) -m ruff check --no-cache loadtest tests
+	$(TEST_PYTHON) -m ruff format --no-cache --check loadtest tests
 	$(TEST_PYTHON) -m mypy --cache-dir $(BUILD)/mypy
 
 lint-shell:

@@ -5,20 +5,16 @@
 deps:
 	@$(DEPS) build test lint
 
-DEFAULT_MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
-MODEL ?= $(DEFAULT_MODEL)
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 HAS_GPU = $(filter GPU,$(shell nvidia-smi --list-gpus 2>/dev/null))
 USES_GPU = $(and $(NVCC),$(HAS_GPU))
-# By default the model cuts a photograph into as many as 17 tiles, each of them seconds on a CPU.
-ONE_TILE = $(if $(USES_GPU),,$(filter $(DEFAULT_MODEL),$(MODEL)))
 
+# At the models' own settings a photograph takes minutes on a CPU.
 run:
 	@$(DEPS) build
 	@$(MAKE) $(if $(USES_GPU),all,programs)
 	$(if $(NVCC),,$(if $(HAS_GPU),@echo 'Serving on the CPU though there is a GPU: $(NO_NVCC)'))
-	$(if $(ONE_TILE),@echo 'On the CPU each picture is one tile so that answers take seconds.')
-	$(BUILD)/bin/tessera serve $(MODEL) \
-	    $(if $(ONE_TILE),--mm-processor-kwargs '{"do_image_splitting": false}') $(ARGS)
+	$(BUILD)/bin/tessera serve $(MODEL) $(if $(USES_GPU),,--small-pictures) $(ARGS)
 
 PREFIX ?= /usr/local
 
