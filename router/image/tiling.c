@@ -36,6 +36,8 @@ static bool crop(const struct image *canvas, uint32_t column, uint32_t row, stru
 
 static bool cut(const struct tiling *t, struct image *image, struct image *tiles) {
     uint32_t grid = t->columns * t->rows;
+    if (t->thumbnail == THUMBNAIL_FIRST && !resize(image, t->leading, t->filter, tiles++))
+        return false;
     if (t->thumbnail == THUMBNAIL_OF_ORIGINAL && !resize(image, t->tile, t->filter, &tiles[grid]))
         return false;
     if (!resize_in_place(image, t->first, t->filter) ||
@@ -43,6 +45,11 @@ static bool cut(const struct tiling *t, struct image *image, struct image *tiles
         return false;
     if (t->thumbnail == THUMBNAIL_OF_CANVAS && !resize(image, t->tile, t->filter, &tiles[grid]))
         return false;
+    if (grid == 1) {
+        tiles[0] = *image;
+        image->pixels = NULL;
+        return true;
+    }
     for (uint32_t i = 0; i < grid; i++)
         if (!crop(image, i % t->columns, i / t->columns, t->tile, &tiles[i]))
             return false;
@@ -69,11 +76,15 @@ enum status tiling_cut(const struct tiling *t, struct image_file file, struct im
 uint64_t tiling_cut_bytes(const struct tiling *t, const struct image_header *header) {
     struct image_size original = header->size, canvas = tiling_canvas(t);
     bool two_steps = t->first.width != original.width || t->first.height != original.height;
-    uint64_t scratch = resample_scratch_bytes(original, t->tile) +
-                       resample_scratch_bytes(t->first, canvas) +
-                       resample_scratch_bytes(canvas, t->tile);
+    uint64_t bytes =
+        header->decode_bytes + resample_scratch_bytes(t->first, canvas) + image_bytes(canvas);
     if (two_steps)
-        scratch += resample_scratch_bytes(original, t->first) + image_bytes(t->first);
-    return header->decode_bytes + scratch + image_bytes(canvas) +
-           tiling_count(t) * image_bytes(t->tile);
+        bytes += resample_scratch_bytes(original, t->first) + image_bytes(t->first);
+    if (t->thumbnail != THUMBNAIL_NONE) {
+        struct image_size from = t->thumbnail == THUMBNAIL_OF_CANVAS ? canvas : original;
+        struct image_size to = tiling_tile_size(t, 0);
+        bytes += resample_scratch_bytes(from, to) + image_bytes(to);
+    }
+    /* A grid of one tile is the canvas itself. */
+    return t->columns * t->rows > 1 ? bytes + image_bytes(canvas) : bytes;
 }

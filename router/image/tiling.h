@@ -9,6 +9,7 @@ enum thumbnail {
     THUMBNAIL_NONE,
     THUMBNAIL_OF_ORIGINAL, /* one more tile, after the grid: the whole picture */
     THUMBNAIL_OF_CANVAS,   /* the same, but shrunk from the canvas */
+    THUMBNAIL_FIRST,       /* the whole picture before the grid, at a size of its own */
 };
 
 /* The picture is resized to `first`, stretched to a canvas of columns x rows tiles, and cut row by
@@ -19,10 +20,15 @@ struct tiling {
     struct image_size tile;
     uint32_t columns, rows;
     enum thumbnail thumbnail;
+    struct image_size leading; /* the size of THUMBNAIL_FIRST */
 };
 
 static inline uint32_t tiling_count(const struct tiling *t) {
     return t->columns * t->rows + (t->thumbnail != THUMBNAIL_NONE);
+}
+
+static inline struct image_size tiling_tile_size(const struct tiling *t, uint32_t index) {
+    return t->thumbnail == THUMBNAIL_FIRST && index == 0 ? t->leading : t->tile;
 }
 
 static inline struct image_size tiling_canvas(const struct tiling *t) {

@@ -18,7 +18,13 @@ static void add_stop_token(struct prompt_builder *b, const struct fields *f, jso
         b->stop_tokens[b->model.n_stop_tokens++] = (uint32_t)id;
 }
 
-/* The ids in `f`, and the tokenizer's own end token. */
+static void add_stop_spelling(struct prompt_builder *b, const struct fields *f, const char *token) {
+    int32_t id = token ? tokenizer_find(b->tokenizer, token) : -1;
+    if (id >= 0)
+        add_stop_token(b, f, id);
+}
+
+/* The ids in `f`, and the tokenizer's own end tokens. */
 static void read_stop_tokens(struct prompt_builder *b, const struct fields *f) {
     const json_t *ids = fields_get(f, "eos_token_id");
     size_t count = json_is_array(ids) ? json_array_size(ids) : ids != NULL;
@@ -26,10 +32,11 @@ static void read_stop_tokens(struct prompt_builder *b, const struct fields *f) {
         const json_t *id = json_is_array(ids) ? json_array_get(ids, i) : ids;
         add_stop_token(b, f, json_is_integer(id) ? json_integer_value(id) : -1);
     }
-    const char *spelling = json_string_value(json_object_get(b->chat.variables, "eos_token"));
-    int32_t own = spelling ? tokenizer_find(b->tokenizer, spelling) : -1;
-    if (own >= 0)
-        add_stop_token(b, f, own);
+    add_stop_spelling(b, f, json_string_value(json_object_get(b->chat.variables, "eos_token")));
+    if (b->family->chatml) {
+        add_stop_spelling(b, f, "<|endoftext|>");
+        add_stop_spelling(b, f, "<|im_end|>");
+    }
     b->model.stop_tokens = b->stop_tokens;
 }
 
@@ -53,10 +60,10 @@ static enum status read_generation(struct prompt_builder *b, const char *dir,
 }
 
 static enum status read_text_model(struct prompt_builder *b, const struct checkpoint *ckpt,
-                                   const struct family *family, struct error *err) {
+                                   struct error *err) {
     struct fields text = {ckpt->config, err, "config.json: "};
-    if (family->text_config)
-        text = fields_child(&text, family->text_config);
+    if (b->family->text_config)
+        text = fields_child(&text, b->family->text_config);
     fields_require(&text, "vocab_size");
     fields_require(&text, "hidden_size");
     b->model.hidden_size = (uint32_t)fields_int(&text, "hidden_size", 1, INT32_MAX, 0);
@@ -84,17 +91,22 @@ static enum status read_placeholder(struct prompt_builder *b, const struct field
     return ST_OK;
 }
 
+/* With no tower, rows can still come as input. */
+static enum status find_placeholder(struct prompt_builder *b, const struct checkpoint *ckpt,
+                                    struct error *err) {
+    struct fields config = {ckpt->config, err, "config.json: "};
+    int32_t own = b->family->chatml ? tokenizer_find(b->tokenizer, "<|image_pad|>") : -1;
+    b->model.placeholder_id =
+        (int32_t)fields_int(&config, "image_token_id", 0, b->model.vocab_size - 1, own);
+    return err->code;
+}
+
 static enum status read_picture_settings(struct prompt_builder *b, const struct checkpoint *ckpt,
                                          struct error *err) {
     struct picture_settings *s = &b->settings;
     struct fields config = {ckpt->config, err, "config.json: "};
-    struct fields vision = fields_child(&config, "vision_config");
     *s = b->pictures->defaults;
-    s->tile = (uint32_t)fields_int(&vision, "image_size", 1, 4096, s->tile);
-    s->patch = (uint32_t)fields_int(&vision, "patch_size", 1, s->tile, s->patch);
-    s->fold = (uint32_t)fields_int(&config, b->pictures->fold_key, 1, s->tile, s->fold);
-    if (s->tile < s->patch * s->fold)
-        fields_fail(&vision, "image_size", "is too small for one row of embeddings");
+    b->pictures->read_tower(&config, s);
     TRY(read_placeholder(b, &config));
 
     json_t *file;
@@ -162,19 +174,18 @@ static enum status load(struct prompt_builder *b, const struct checkpoint *ckpt,
                    &flags->template_kwargs, err));
     TRY(parse_flag("mm-processor-kwargs", options->mm_processor_kwargs, &flags->processor_kwargs,
                    err));
-    const struct family *family = family_find(ckpt->model_type, err);
+    const struct family *family = b->family = family_find(ckpt->model_type, err);
     if (!family || !(b->tokenizer = tokenizer_load(ckpt->dir, err)))
         return err->code;
     b->model.tokenizer = b->tokenizer;
-    b->model.placeholder_id = -1;
-    b->model.takes_pictures = family->pictures != NULL;
-    b->pictures = family->pictures;
+    b->pictures = checkpoint_has_tower(ckpt) ? family->pictures : NULL;
+    b->model.takes_pictures = b->pictures != NULL;
+    b->model.three_planes = family->three_planes;
     b->chat.content = family->content;
     TRY(chat_open(&b->chat, ckpt->dir, options->chat_template, flags->template_kwargs, err));
     err->code = ST_OK;
-    TRY(read_text_model(b, ckpt, family, err));
-    if (b->pictures)
-        TRY(read_picture_settings(b, ckpt, err));
+    TRY(read_text_model(b, ckpt, err));
+    TRY(b->pictures ? read_picture_settings(b, ckpt, err) : find_placeholder(b, ckpt, err));
     return builder_apply_kwargs(b, flags->processor_kwargs, &b->settings, err);
 }
 

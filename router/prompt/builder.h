@@ -8,10 +8,11 @@
 struct prompt_builder {
     struct prompt_model model;
     uint32_t stop_tokens[PROMPT_MAX_STOP_TOKENS];
+    const struct family *family;
     struct tokenizer *tokenizer;
     struct chat chat;
 
-    /* NULL, and the rest unset, for a text model. */
+    /* NULL, and the rest unset, for a checkpoint with no tower. */
     const struct picture_rules *pictures;
     struct picture_settings settings;
     char *placeholder;

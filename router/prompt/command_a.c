@@ -10,6 +10,10 @@
 
 enum { MOST_TILES = 128 };
 
+static void read_tower(const struct fields *config, struct picture_settings *s) {
+    family_read_square_tower(config, "downsample_factor", s);
+}
+
 static void read_settings(const struct fields *f, struct picture_settings *s) {
     family_check_tile(f, "size", "width", s->tile);
     family_check_tile(f, "size", "height", s->tile);
@@ -40,10 +44,11 @@ static struct tiling tile(const struct picture_settings *s, struct image_size si
     return best;
 }
 
-static void spell(const struct tiling *tiling, const char *placeholder, struct buf *out) {
+static void spell(const struct spelling *picture, struct buf *out) {
+    const struct tiling *tiling = picture->tiling;
     buf_puts(out, IMAGE_START);
     for (uint32_t i = 0; i < tiling_count(tiling); i++)
-        buf_printf(out, "%s" TILE_END, placeholder);
+        buf_printf(out, "%s" TILE_END, picture->placeholder);
     buf_puts(out, IMAGE_END);
 }
 
@@ -54,12 +59,13 @@ static const struct picture_rules PICTURES = {
                  .fold = 2,
                  .split = true,
                  .max_tiles = 12},
-    .fold_key = "downsample_factor",
     .kwargs = (const char *const[]){"crop_to_patches", "max_patches", NULL},
     .tokens = (const char *const[]){IMAGE_START, IMAGE_END, TILE_END, NULL},
+    .read_tower = read_tower,
     .read = read_settings,
     .tile = tile,
     .spell = spell,
 };
 
-const struct family FAMILY_COMMAND_A = {"text_config", CONTENT_AS_SENT, &PICTURES};
+const struct family FAMILY_COMMAND_A = {
+    .text_config = "text_config", .content = CONTENT_AS_SENT, .pictures = &PICTURES};

@@ -12,6 +12,12 @@ static const struct {
     {"cohere2_vision", &FAMILY_COMMAND_A},
     {"idefics3", &FAMILY_SMOLVLM},
     {"llama", &FAMILY_LLAMA},
+    {"minicpmv4_6", &FAMILY_MINICPM_V4_6},
+    {"minicpmv4_7", &FAMILY_MINICPM_V4_7},
+    {"qwen3_5", &FAMILY_QWEN3_5},
+    {"qwen3_5_moe", &FAMILY_QWEN3_5},
+    {"qwen3_5_moe_text", &FAMILY_QWEN3_5_TEXT},
+    {"qwen3_5_text", &FAMILY_QWEN3_5_TEXT},
     {"smolvlm", &FAMILY_SMOLVLM},
 };
 
@@ -26,6 +32,21 @@ const struct family *family_find(const char *model_type, struct error *err) {
               known.data);
     buf_free(&known);
     return NULL;
+}
+
+void family_read_square_tower(const struct fields *config, const char *fold_key,
+                              struct picture_settings *s) {
+    struct fields vision = fields_child(config, "vision_config");
+    s->tile = (uint32_t)fields_int(&vision, "image_size", 1, 4096, s->tile);
+    s->patch = (uint32_t)fields_int(&vision, "patch_size", 1, s->tile, s->patch);
+    s->fold = (uint32_t)fields_int(config, fold_key, 1, s->tile, s->fold);
+    if (s->tile < s->patch * s->fold)
+        fields_fail(&vision, "image_size", "is too small for one row of embeddings");
+}
+
+void family_check_same(const struct fields *f, const char *key, uint32_t wanted) {
+    if (fields_int(f, key, 1, INT32_MAX, wanted) != wanted)
+        fields_fail(f, key, "must be %" PRIu32 ", as in config.json", wanted);
 }
 
 void family_check_tile(const struct fields *f, const char *key, const char *side, uint32_t tile) {

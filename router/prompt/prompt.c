@@ -18,6 +18,7 @@ struct plan {
     const struct prompt_request *request;
     struct prompt *out;
     struct error *err;
+    struct picture_settings settings;
     uint64_t picture_rows;
     struct token_list narrow;
 };
@@ -32,12 +33,15 @@ static enum status too_long(const struct plan *p) {
 
 static enum status too_long_at_image(const struct plan *p, uint32_t index) {
     const struct prompt_picture *picture = &p->out->pictures[index];
+    uint64_t rows = 0;
+    for (uint32_t i = 0; i < picture->n_spans; i++)
+        rows += p->out->spans[picture->first_span + i].rows;
     return error_set(p->err, ST_INVALID,
                      TOO_LONG ", and the prompt is longer: image %" PRIu32 " (%" PRIu32 "x%" PRIu32
-                              ", %" PRIu32 " tiles of %" PRIu32 " tokens) does not fit",
+                              ", %" PRIu64 " tokens in %" PRIu32 " tile%s) does not fit",
                      p->request->max_tokens, index + 1, picture->original.width,
-                     picture->original.height, picture->n_spans,
-                     p->out->spans[picture->first_span].rows);
+                     picture->original.height, rows, picture->n_spans,
+                     picture->n_spans == 1 ? "" : "s");
 }
 
 static enum status count_mismatch(const struct plan *p, size_t placeholders) {
@@ -48,11 +52,23 @@ static enum status count_mismatch(const struct plan *p, size_t placeholders) {
                      p->request->n_images, p->request->n_images == 1 ? "" : "s");
 }
 
-static enum status plan_picture(struct plan *p, const struct picture_settings *settings,
-                                uint32_t index, size_t *span_capacity) {
+static enum status read_header(const struct plan *p, uint32_t index, struct image_header *header) {
+    TRY(image_read_header(p->request->images[index], p->request->max_image_pixels, header, p->err));
+    uint64_t most = p->builder->pictures->max_aspect;
+    struct image_size size = header->size;
+    if (most && MAX(size.width, size.height) > most * MIN(size.width, size.height))
+        return error_set(p->err, ST_INVALID,
+                         "the picture is %" PRIu32 "x%" PRIu32
+                         "; this model takes an aspect ratio of at most %" PRIu64,
+                         size.width, size.height, most);
+    return ST_OK;
+}
+
+static enum status plan_picture(struct plan *p, uint32_t index, size_t *span_capacity) {
+    const struct picture_settings *settings = &p->settings;
     struct prompt *out = p->out;
     struct image_header header;
-    if (image_read_header(p->request->images[index], p->request->max_image_pixels, &header, p->err))
+    if (read_header(p, index, &header) != ST_OK)
         return error_prefix(p->err, "image %" PRIu32, index + 1);
     struct tiling tiling = p->builder->pictures->tile(settings, header.size);
     uint32_t tiles = tiling_count(&tiling);
@@ -62,23 +78,21 @@ static enum status plan_picture(struct plan *p, const struct picture_settings *s
                                                    .tiling = tiling,
                                                    .first_span = out->n_spans,
                                                    .n_spans = tiles};
-    uint32_t patches =
-        (tiling.tile.width / settings->patch) * (tiling.tile.height / settings->patch);
-    struct prompt_span span = {.rows = patches / (settings->fold * settings->fold),
-                               .picture = index,
-                               .tile = tiling.tile,
-                               .patches = patches};
-    out->spans = xgrow(out->spans, span_capacity, out->n_spans + tiles, sizeof span);
-    for (uint32_t i = 0; i < tiles; i++)
-        out->spans[out->n_spans++] = span;
-    p->picture_rows += (uint64_t)tiles * span.rows;
+    out->spans = xgrow(out->spans, span_capacity, out->n_spans + tiles, sizeof *out->spans);
+    for (uint32_t i = 0; i < tiles; i++) {
+        struct image_size tile = tiling_tile_size(&tiling, i);
+        uint32_t patches = (tile.width / settings->patch) * (tile.height / settings->patch);
+        uint32_t rows = patches / (settings->fold * settings->fold);
+        out->spans[out->n_spans++] =
+            (struct prompt_span){.rows = rows, .picture = index, .tile = tile, .patches = patches};
+        p->picture_rows += rows;
+    }
     return p->picture_rows > p->request->max_tokens ? too_long_at_image(p, index) : ST_OK;
 }
 
 /* Fills in the pictures and the spans, but for where those start. */
 static enum status plan_pictures(struct plan *p) {
-    struct picture_settings settings = p->builder->settings;
-    TRY(builder_apply_kwargs(p->builder, p->request->mm_processor_kwargs, &settings, p->err));
+    TRY(builder_apply_kwargs(p->builder, p->request->mm_processor_kwargs, &p->settings, p->err));
     if (p->request->n_images == 0)
         return ST_OK;
     if (!p->builder->pictures)
@@ -87,13 +101,15 @@ static enum status plan_pictures(struct plan *p) {
     p->out->pictures = xcalloc(p->out->n_pictures, sizeof *p->out->pictures);
     size_t span_capacity = 0;
     for (uint32_t i = 0; i < p->out->n_pictures; i++)
-        TRY(plan_picture(p, &settings, i, &span_capacity));
+        TRY(plan_picture(p, i, &span_capacity));
     return ST_OK;
 }
 
 static void spell_picture(const struct plan *p, uint32_t index, struct marked *out) {
     struct buf text = {0};
-    p->builder->pictures->spell(&p->out->pictures[index].tiling, p->builder->placeholder, &text);
+    struct spelling picture = {&p->settings, &p->out->pictures[index].tiling,
+                               p->builder->placeholder, index};
+    p->builder->pictures->spell(&picture, &text);
     marked_append(out, text.data, text.len, false);
     buf_free(&text);
 }
@@ -239,12 +255,17 @@ static enum status widen(struct plan *p) {
 enum status prompt_plan(const struct prompt_builder *b, const struct prompt_request *request,
                         struct prompt *out, struct error *err) {
     *out = (struct prompt){0};
-    struct plan p = {.builder = b, .request = request, .out = out, .err = err};
+    struct plan p = {
+        .builder = b, .request = request, .out = out, .err = err, .settings = b->settings};
     enum status status = plan_pictures(&p);
     if (status == ST_OK)
         status = request->kind == PROMPT_TOKENS ? narrow_from_ids(&p) : narrow_from_text(&p);
     if (status == ST_OK)
         status = widen(&p);
+    if (status == ST_OK && out->n_pictures > 0 && b->pictures->place) {
+        out->positions = xcalloc(out->n_tokens, 3 * sizeof *out->positions);
+        b->pictures->place(&p.settings, out);
+    }
     free(p.narrow.ids);
     if (status != ST_OK)
         prompt_free(out);

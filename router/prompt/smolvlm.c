@@ -9,6 +9,10 @@
 
 enum { LONGEST_EDGE = 4096 }; /* transformers goes no further */
 
+static void read_tower(const struct fields *config, struct picture_settings *s) {
+    family_read_square_tower(config, "scale_factor", s);
+}
+
 static void read_settings(const struct fields *f, struct picture_settings *s) {
     family_check_tile(f, "max_image_size", "longest_edge", s->tile);
     s->split = fields_bool(f, "do_image_splitting", s->split);
@@ -48,17 +52,18 @@ static struct tiling tile(const struct picture_settings *s, struct image_size si
     return t;
 }
 
-static void spell(const struct tiling *tiling, const char *placeholder, struct buf *out) {
+static void spell(const struct spelling *picture, struct buf *out) {
+    const struct tiling *tiling = picture->tiling;
     if (tiling->thumbnail != THUMBNAIL_NONE) {
         for (uint32_t row = 1; row <= tiling->rows; row++) {
             for (uint32_t column = 1; column <= tiling->columns; column++)
                 buf_printf(out, FENCE "<row_%" PRIu32 "_col_%" PRIu32 ">%s", row, column,
-                           placeholder);
+                           picture->placeholder);
             buf_putc(out, '\n');
         }
         buf_putc(out, '\n');
     }
-    buf_printf(out, FENCE "<global-img>%s" FENCE, placeholder);
+    buf_printf(out, FENCE "<global-img>%s" FENCE, picture->placeholder);
 }
 
 static const struct picture_rules PICTURES = {
@@ -68,12 +73,13 @@ static const struct picture_rules PICTURES = {
                  .fold = 2,
                  .split = true,
                  .longest_edge = 1456},
-    .fold_key = "scale_factor",
     .kwargs = (const char *const[]){"do_image_splitting", "size", NULL},
     .tokens = (const char *const[]){FENCE, NULL},
+    .read_tower = read_tower,
     .read = read_settings,
     .tile = tile,
     .spell = spell,
 };
 
-const struct family FAMILY_SMOLVLM = {"text_config", CONTENT_PARTS, &PICTURES};
+const struct family FAMILY_SMOLVLM = {
+    .text_config = "text_config", .content = CONTENT_PARTS, .pictures = &PICTURES};

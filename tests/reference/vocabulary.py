@@ -62,7 +62,7 @@ LLAMA_TEMPLATE = """\
 CHATML_TEMPLATE = """\
 {%- for turn in messages -%}
   {%- set found = namespace(parts=[turn.content] if turn.content is string else []) -%}
-  {%- for part in [] if turn.content is string else turn.content or [] -%}
+  {%- for part in ([] if turn.content is string else turn.content or []) -%}
     {%- set found.parts = found.parts + [PICTURE if part.type == "image" else part.text] -%}
   {%- endfor -%}
   {{ "<|im_start|>" ~ turn.role ~ "\\n" ~ found.parts | join(BETWEEN) ~ "<|im_end|>\\n" }}

@@ -1,6 +1,7 @@
 /* plan MODEL: reads one chat as JSON from standard input, with `messages`, `images` (paths) and
  * optionally `tools`, `chat_template_kwargs`, `mm_processor_kwargs` and `continue_final_message`.
- * Writes a line of JSON with its `tokens` and `spans`, and then the pixels of every tile. */
+ * Writes a line of JSON with its `tokens`, `positions` and `spans` (start, rows, width, height),
+ * and then the pixels of every tile. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -31,9 +32,13 @@ static void write_plan(const struct prompt *prompt) {
     printf("{\"tokens\": [");
     for (uint32_t i = 0; i < prompt->n_tokens; i++)
         printf("%s%u", i ? "," : "", prompt->tokens[i]);
+    printf("], \"positions\": [");
+    for (uint32_t i = 0; i < 3 * prompt->n_tokens; i++)
+        printf("%s%u", i ? "," : "", prompt->positions ? prompt->positions[i] : i / 3);
     printf("], \"spans\": [");
     for (uint32_t i = 0; i < prompt->n_spans; i++)
-        printf("%s[%u,%u]", i ? "," : "", prompt->spans[i].start, prompt->spans[i].rows);
+        printf("%s[%u,%u,%u,%u]", i ? "," : "", prompt->spans[i].start, prompt->spans[i].rows,
+               prompt->spans[i].tile.width, prompt->spans[i].tile.height);
     printf("]}\n");
 }
 

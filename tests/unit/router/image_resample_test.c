@@ -61,7 +61,7 @@ static void tiles_go_row_by_row_and_the_thumbnail_last(void **state) {
     (void)state;
     struct image original = noise((struct image_size){50, 31});
     struct buf file = make_png(original.size, PNG_FORMAT_RGB, original.pixels);
-    struct tiling t = {RESAMPLE_LANCZOS, {40, 20}, {16, 12}, 3, 2, THUMBNAIL_NONE};
+    struct tiling t = {RESAMPLE_LANCZOS, {40, 20}, {16, 12}, 3, 2, THUMBNAIL_NONE, {20, 8}};
     struct image first = resized(&original, t.first, t.filter);
     struct image canvas = resized(&first, (struct image_size){48, 24}, t.filter);
     for (t.thumbnail = THUMBNAIL_OF_ORIGINAL; t.thumbnail <= THUMBNAIL_OF_CANVAS; t.thumbnail++) {

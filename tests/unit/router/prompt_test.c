@@ -20,6 +20,9 @@
 
 #define COMMAND_A "tests/fixtures/tiny-command-a"
 #define SMOLVLM "tests/fixtures/tiny-smolvlm"
+#define QWEN "tests/fixtures/tiny-qwen3.5"
+#define MINICPM_4_6 "tests/fixtures/tiny-minicpm-4.6"
+#define MINICPM_4_7 "tests/fixtures/tiny-minicpm-4.7"
 #define LLAMA "tests/fixtures/tiny-llama"
 
 #define PICTURE "{\"type\":\"image\"}"
@@ -155,6 +158,69 @@ static void smolvlm_tags_rows_and_columns(void **state) {
                "<global-img>") "<fake_token_around_image><end_of_utterance>\nAssistant>\n");
 }
 
+#define PAD "<|image_pad|>"
+#define RAW(words) .request = {PROMPT_TEXT, .text = (words)}
+
+/* Each token's positions, as "time,height,width" or as one number where the three are equal. */
+static void expect_positions(struct trial t, const char *wanted) {
+    assert_int_equal(plan(&t), ST_OK);
+    struct buf got = {0};
+    for (size_t i = 0; i < t.prompt.n_tokens; i++) {
+        const uint32_t *at = t.prompt.positions + 3 * i;
+        buf_printf(&got, "%s%u", i ? " " : "", at[0]);
+        if (at[0] != at[1] || at[0] != at[2])
+            buf_printf(&got, ",%u,%u", at[1], at[2]);
+    }
+    assert_string_equal(got.data, wanted);
+    buf_free(&got);
+    finish(&t);
+}
+
+static void qwen_resizes_by_area_and_places_by_row_and_column(void **state) {
+    (void)state;
+    struct trial t = {QWEN, RAW("a" PAD "b"), .sizes = {{48, 32}}};
+    expect_positions(t, "0 1 1,1,2 1,1,3 1,2,1 1,2,2 1,2,3 4");
+    t.sizes[0] = (struct image_size){900, 400};
+    expect(t, "a" PAD "*112b");
+    t.processor_kwargs = "{\"max_pixels\":2560}";
+    expect(t, "a" PAD "*8b");
+    t.processor_kwargs = "{\"size\":{\"width\":9}}";
+    expect_refusal(t, ST_INVALID, "mm_processor_kwargs.size may hold");
+    expect_refusal(
+        (struct trial){QWEN, RAW(PAD), .sizes = {{2, 401}}}, ST_INVALID,
+        "image 1: the picture is 2x401; this model takes an aspect ratio of at most 200");
+}
+
+#define SLICE "<slice>" PAD "*8</slice>"
+
+static void minicpm_numbers_pictures_and_puts_the_thumbnail_first(void **state) {
+    (void)state;
+    struct trial t = {MINICPM_4_6, RAW(PAD PAD), .sizes = {{9, 9}, {200, 200}}};
+    expect(t, "<image_id>0</image_id><image>" PAD "*9</image>"
+              "<image_id>1</image_id><image>" PAD "*9</image>" SLICE "\n" SLICE);
+    assert_int_equal(plan(&t), ST_OK);
+    assert_null(t.prompt.positions);
+    finish(&t);
+    t = (struct trial){MINICPM_4_6, RAW(PAD), .sizes = {{200, 200}},
+                       .processor_kwargs = "{\"max_slice_nums\":1,\"use_image_id\":false}"};
+    expect(t, "<image>" PAD "*9</image>");
+    t.processor_kwargs = "{\"downsample_mode\":\"4x\"}";
+    expect_refusal(t, ST_INVALID, "mm_processor_kwargs.downsample_mode must be \"16x\"");
+}
+
+static void minicpm_4_7_lays_crops_on_a_canvas(void **state) {
+    (void)state;
+    /* A thumbnail of 2x2 tokens over two rows of one slice, each 1x2. */
+    struct trial t = {MINICPM_4_7, RAW("ab" PAD "\nc"), .sizes = {{100, 100}},
+                      .processor_kwargs = "{\"scale_resolution\":90,\"use_image_id\":false}"};
+    expect_positions(t, "0 1 2,1,1 2 2,2,3 2,3,2 2,3,3 2,4,4 "
+                        "2 2 2,2,3 2,2,3 2,2,4 2,3,2 2,3,2 2,3,3 2,3,3 2 5");
+    /* Ids from a client, with none of the tokens that frame a crop. */
+    t.request = (struct prompt_request){
+        PROMPT_TOKENS, .tokens = (uint32_t[]){3, 3, 3, 3, 3, 3, 3, 3}, .n_tokens = 8};
+    expect_positions(t, "0 0,0,1 0,1,0 0,1,1 0 0,0,1 0,1,0 0,1,1");
+}
+
 static void content_takes_the_form_that_the_template_reads(void **state) {
     (void)state;
     expect((struct trial){SMOLVLM, .messages = USER("\"hi\"")},
@@ -235,7 +301,7 @@ static void length_is_refused_where_it_runs_out(void **state) {
     /* The third picture is past the pixel limit, which only shows if its header is read. */
     struct trial t = {COMMAND_A, .messages = USER("[" PICTURE "," PICTURE "," PICTURE "]"),
                       .sizes = {{8, 8}, {60, 30}, {2000, 501}}, .request.max_tokens = 63};
-    expect_refusal(t, ST_INVALID, "image 2 (60x30, 3 tiles of 16 tokens) does not fit");
+    expect_refusal(t, ST_INVALID, "image 2 (60x30, 48 tokens in 3 tiles) does not fit");
     t.request.max_tokens = 64;
     expect_refusal(t, ST_TOO_LARGE, "image 3: 2000x501");
 
@@ -279,6 +345,15 @@ static void the_model_is_described(void **state) {
     assert_int_equal(model->stop_tokens[0],
                      tokenizer_find(model->tokenizer, "<|END_OF_TURN_TOKEN|>"));
     assert_true(model->sampling.temperature == 1 && model->sampling.top_k == 0);
+    assert_true(!model->three_planes && model->placeholder_id == 9 && model->hidden_size == 64);
+    prompt_builder_close(b);
+
+    b = open_builder(QWEN, (struct prompt_options){0}, &(struct error){0});
+    model = prompt_builder_model(b);
+    assert_true(model->three_planes);
+    assert_int_equal(model->n_stop_tokens, 2);
+    assert_int_equal(model->stop_tokens[0], tokenizer_find(model->tokenizer, "<|endoftext|>"));
+    assert_int_equal(model->stop_tokens[1], tokenizer_find(model->tokenizer, "<|im_end|>"));
     prompt_builder_close(b);
 }
 
@@ -304,7 +379,8 @@ static void settings_are_found_in_each_of_their_files(void **state) {
     put_file(dir, "tokenizer.json", tokenizer.data);
     buf_free(&tokenizer);
     put_file(dir, "config.json",
-             "{\"model_type\":\"llama\",\"vocab_size\":600,\"max_position_embeddings\":9}");
+             "{\"model_type\":\"llama\",\"hidden_size\":8,\"vocab_size\":600,\"max_position_"
+             "embeddings\":9}");
 
     struct trial t = {dir, .messages = USER("\"\"")};
     expect_refusal(t, ST_INVALID, "no chat template");
@@ -338,6 +414,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(command_a_widens_each_picture_in_order),
         cmocka_unit_test(smolvlm_tags_rows_and_columns),
+        cmocka_unit_test(qwen_resizes_by_area_and_places_by_row_and_column),
+        cmocka_unit_test(minicpm_numbers_pictures_and_puts_the_thumbnail_first),
+        cmocka_unit_test(minicpm_4_7_lays_crops_on_a_canvas),
         cmocka_unit_test(content_takes_the_form_that_the_template_reads),
         cmocka_unit_test(only_a_raw_prompt_can_spell_special_tokens),
         cmocka_unit_test(token_ids_may_be_short_or_widened),
