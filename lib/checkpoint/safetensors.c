@@ -16,7 +16,10 @@
 
 #define INDEX_FILE "model.safetensors.index.json"
 
-enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
+enum {
+    MAX_HEADER_BYTES = 100000000, /* the format's own limit */
+    MAX_VIEW_HEADER_BYTES = 1 << 20,
+};
 
 struct mapping {
     char *data;
@@ -78,23 +81,26 @@ static enum status read_entry(const json_t *entry, struct mapping body, struct s
         return error_set(err, ST_INVALID, "needs a valid dtype, shape and data_offsets");
     if (end > body.size)
         return error_set(err, ST_INVALID, "lies past the end of the file, which is cut short");
+    t->bytes = body.data + begin;
+    t->n_bytes = end - begin;
     snprintf(t->type_name, sizeof t->type_name, "%s", type);
     for (size_t i = 0; i < COUNT_OF(type_names); i++) {
         if (strcmp(type, type_names[i]) != 0)
             continue;
         t->type = (enum dtype)i;
-        t->data = body.data + begin;
+        t->data = t->bytes;
         if (count > end - begin || count * dtype_size(t->type) != end - begin)
             return error_set(err, ST_INVALID, "its size in bytes does not match its shape");
     }
     return ST_OK;
 }
 
-static enum status read_header(struct safetensors *s, struct mapping file, struct error *err) {
+static enum status read_header(struct safetensors *s, struct mapping file, uint64_t max_bytes,
+                               struct error *err) {
     uint64_t len;
     memcpy(&len, file.data, sizeof len);
     len = le64toh(len);
-    if (len > MAX_HEADER_BYTES || len > file.size - sizeof len)
+    if (len > max_bytes || len > file.size - sizeof len)
         return error_set(err, ST_INVALID,
                          "not a whole safetensors file (is it a Git LFS pointer?)");
     json_error_t why;
@@ -129,7 +135,7 @@ static enum status add_file(struct safetensors *s, const char *dir, const char *
     if (status == ST_OK && file.data) {
         s->maps = xgrow(s->maps, &s->maps_capacity, s->n_maps + 1, sizeof *s->maps);
         s->maps[s->n_maps++] = file;
-        status = read_header(s, file, err);
+        status = read_header(s, file, MAX_HEADER_BYTES, err);
     }
     if (status != ST_OK)
         error_prefix(err, "%s", path);
@@ -179,6 +185,24 @@ static enum status add_all(struct safetensors *s, const char *dir, struct error 
 struct safetensors *safetensors_open(const char *dir, struct error *err) {
     struct safetensors *s = xcalloc(1, sizeof *s);
     if (add_all(s, dir, err) == ST_OK)
+        return s;
+    safetensors_close(s);
+    return NULL;
+}
+
+static enum status add_view(struct safetensors *s, struct mapping file, struct error *err) {
+    if (file.size < sizeof(uint64_t))
+        return error_set(err, ST_INVALID, "too short to be a safetensors file");
+    TRY(read_header(s, file, MAX_VIEW_HEADER_BYTES, err));
+    if (!s->tensors)
+        return error_set(err, ST_INVALID, "the file holds no tensors");
+    qsort(s->tensors, s->n_tensors, sizeof *s->tensors, by_name);
+    return ST_OK;
+}
+
+struct safetensors *safetensors_view(const void *file, size_t size, struct error *err) {
+    struct safetensors *s = xcalloc(1, sizeof *s);
+    if (add_view(s, (struct mapping){(char *)file, size}, err) == ST_OK)
         return s;
     safetensors_close(s);
     return NULL;

@@ -1,5 +1,5 @@
-/* safetensors.h: the tensors of a checkpoint folder, mapped read-only. Every offset and size is
- * checked at open. What it returns lives until close. One thread. */
+/* safetensors.h: the tensors of a checkpoint folder, mapped read-only, or of a file in memory.
+ * Every offset and size is checked at open. What it returns lives until close. One thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,7 +18,9 @@ struct stored_tensor {
     char *name;
     char type_name[16];
     enum dtype type;
-    const char *data; /* not aligned; NULL if the type is not one of enum dtype */
+    const char *data;  /* not aligned; NULL if the type is not one of enum dtype */
+    const char *bytes; /* the same place, whatever the type, and not checked against the shape */
+    size_t n_bytes;
     struct shape shape;
     bool used; /* for the reader to set */
 };
@@ -27,6 +29,8 @@ struct safetensors;
 
 /* Follows model.safetensors.index.json, or else opens model.safetensors. NULL on failure. */
 struct safetensors *safetensors_open(const char *dir, struct error *err);
+/* For a file from a client, whose header may be 1 MiB at most. The bytes are borrowed. */
+struct safetensors *safetensors_view(const void *file, size_t size, struct error *err);
 void safetensors_close(struct safetensors *s); /* accepts NULL */
 
 struct stored_tensor *safetensors_find(const struct safetensors *s, const char *name); /* or NULL */

@@ -5,8 +5,10 @@
 
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "router/api/api.h"
+#include "router/output/encoding.h"
 
 enum {
     SLOW_READER_BYTES = 64 << 10, /* the backlog that pauses a sequence */
@@ -20,15 +22,16 @@ struct call {
     const struct dialect *dialect;
     struct http_exchange *exchange;
     const struct http_request *http; /* until the reply starts */
-    size_t body_bytes;
-    uint32_t holders; /* the reply, and each picture being cut */
-    atomic_bool gone; /* also seen by the thread that reads the body */
+    uint64_t body_bytes;             /* with the rows that /encode will return */
+    uint32_t holders;                /* the reply, and each picture being cut */
+    atomic_bool gone;                /* also seen by the thread that reads the body */
 
     struct request request;
     struct error error; /* of reading */
     struct job *job;
     struct reply reply;
     struct buf whole;
+    struct encoding encoding;
 
     uint64_t arrived_at, planned_at, first_token_at, last_token_at;
     struct job_report report;
@@ -52,28 +55,51 @@ static void release(struct call *c) {
     c->api->body_bytes -= c->body_bytes;
     request_free(&c->request);
     buf_free(&c->whole);
+    encoding_free(&c->encoding);
     free(c);
 }
 
-static double ms(uint64_t ns) {
-    return (double)ns / NS_PER_MS;
+/* Writes each stage's name, `equals` and its milliseconds, with `separator` between stages. */
+static void write_times(const struct call *c, const char *equals, const char *separator,
+                        struct buf *out) {
+    const struct {
+        const char *name;
+        uint64_t ns;
+    } stages[] = {
+        {"plan", c->planned_at - c->arrived_at},
+        {"preprocess", c->report.preprocess_ns},
+        {"tile_queue", c->report.tile_queue_ns},
+        {"encode", c->report.encode_ns},
+        {"worker_queue", c->queue_us * NS_PER_US},
+        {"prefill", c->prefill_us * NS_PER_US},
+        {"first_token", c->first_token_at ? c->first_token_at - c->arrived_at : 0},
+        {"total", clock_ns() - c->arrived_at},
+    };
+    for (size_t i = 0; i < COUNT_OF(stages); i++)
+        buf_printf(out, "%s%s%s%.2f", i ? separator : "", stages[i].name, equals,
+                   (double)stages[i].ns / NS_PER_MS);
+}
+
+static void add_headers(const struct call *c) {
+    struct buf times = {0};
+    write_times(c, ";dur=", ", ", &times);
+    http_add_header(c->exchange, "x-request-id", c->request.id);
+    http_add_header(c->exchange, "server-timing", times.data);
+    buf_free(&times);
 }
 
 /* A client's mistake is not quoted, since its message may hold what the client sent. */
 static void log_call(const struct call *c, int status, const struct error *failure) {
     const struct request *r = &c->request;
+    struct buf times = {0};
+    write_times(c, "_ms=", " ", &times);
     log_write(status == 500 ? LOG_LEVEL_ERROR : LOG_LEVEL_INFO,
               "request id=%s route=%s status=%d images=%u tiles=%u prompt_tokens=%u "
-              "output_tokens=%u attempts=%u plan_ms=%.2f preprocess_ms=%.2f tile_queue_ms=%.2f "
-              "encode_ms=%.2f worker_queue_ms=%.2f prefill_ms=%.2f first_token_ms=%.2f "
-              "total_ms=%.2f%s%s",
-              r->id, c->path, status, r->n_images, r->prompt.n_spans, r->prompt.n_tokens,
-              r->answer.n_tokens, c->report.attempts, ms(c->planned_at - c->arrived_at),
-              ms(c->report.preprocess_ns), ms(c->report.tile_queue_ns), ms(c->report.encode_ns),
-              c->queue_us / 1e3, c->prefill_us / 1e3,
-              c->first_token_at ? ms(c->first_token_at - c->arrived_at) : 0,
-              ms(clock_ns() - c->arrived_at), failure ? " error=" : "",
-              failure ? failure->text : "");
+              "output_tokens=%u attempts=%u %s%s%s",
+              r->id, c->path, status, r->n_images, r->n_images ? r->prompt.n_spans : 0,
+              r->prompt.n_tokens, r->answer.n_tokens, c->report.attempts, times.data,
+              failure ? " error=" : "", failure ? failure->text : "");
+    buf_free(&times);
 }
 
 /* Ends the exchange with what has been written, or with the failure. */
@@ -86,9 +112,11 @@ static void conclude(struct call *c, const struct error *failure) {
             api_count_error(c->api, status);
         http_stream_end(c->exchange);
     } else {
-        http_add_header(c->exchange, "x-request-id", c->request.id);
+        add_headers(c);
         if (failure)
             api_reply_error(c->api, c->exchange, status, &c->whole);
+        else if (c->dialect->encodes)
+            http_reply(c->exchange, status, "application/octet-stream", &c->encoding.file);
         else
             http_reply(c->exchange, status, "application/json", &c->whole);
     }
@@ -98,7 +126,7 @@ static void conclude(struct call *c, const struct error *failure) {
 
 static void write_answer(struct call *c) {
     if (c->request.stream && !c->reply.begun) {
-        http_add_header(c->exchange, "x-request-id", c->request.id);
+        add_headers(c);
         http_stream_begin(c->exchange, c->dialect->stream_type);
         c->reply.out = http_stream_buffer(c->exchange);
     }
@@ -140,11 +168,9 @@ static bool on_token(void *owner, const Pb__Output *output) {
     return true;
 }
 
-static void on_end(void *owner, const struct error *failure) {
-    struct call *c = owner;
+static void end_generation(struct call *c, const struct error *failure) {
     struct metrics *m = &c->api->metrics;
     struct answer *answer = &c->request.answer;
-    c->job = NULL;
     if (c->gone) {
         m->outcomes[OUTCOME_ABORT]++;
     } else if (!failure) {
@@ -153,6 +179,18 @@ static void on_end(void *owner, const struct error *failure) {
         metrics_observe(m, STAGE_WHOLE, clock_ns() - c->arrived_at);
         write_answer(c);
     }
+}
+
+static void on_rows(void *owner, const Pb__Rows *rows) {
+    struct call *c = owner;
+    encoding_put(&c->encoding, rows);
+}
+
+static void on_end(void *owner, const struct error *failure) {
+    struct call *c = owner;
+    c->job = NULL;
+    if (c->dialect->write)
+        end_generation(c, failure);
     conclude(c, failure);
 }
 
@@ -186,7 +224,8 @@ static void start_cutting(void *owner, uint32_t picture, struct cut *cut) {
 }
 
 struct dispatch_actions call_actions(void) {
-    return (struct dispatch_actions){.cut = start_cutting, .token = on_token, .end = on_end};
+    return (struct dispatch_actions){
+        .cut = start_cutting, .token = on_token, .rows = on_rows, .end = on_end};
 }
 
 static void on_gone(void *context) {
@@ -213,37 +252,60 @@ static enum status check_open(bool closed, struct error *err) {
     return closed ? error_set(err, ST_UNAVAILABLE, "the router is shutting down") : ST_OK;
 }
 
+/* Counts more bytes against the call, whether or not they fit. */
+static enum status reserve(struct call *c, uint64_t bytes, const char *what) {
+    struct api *api = c->api;
+    uint64_t limit = (uint64_t)api->service.options->body_memory;
+    c->body_bytes += bytes;
+    api->body_bytes += bytes;
+    if (api->body_bytes + http_server_unsent_bytes(api->server) <= limit)
+        return ST_OK;
+    return error_set(&c->error, c->body_bytes > limit ? ST_TOO_LARGE : ST_BUSY,
+                     "%s of %" PRIu64
+                     " bytes does not fit in what is left of --body-memory (%" PRIu64 ")",
+                     what, bytes, limit);
+}
+
+/* Leaves no job if the reply is already complete. */
 static enum status submit(struct call *c) {
+    struct request *r = &c->request;
+    bool encodes = c->dialect->encodes;
+    if (c->gone || (!encodes && !c->dialect->write))
+        return ST_OK;
     TRY(check_open(c->api->out_of_time, &c->error));
     metrics_observe(&c->api->metrics, STAGE_PLAN, c->planned_at - c->arrived_at);
-    struct job_spec spec = {c, &c->request.prompt, &c->request.settings, &c->report};
+    if (encodes) {
+        uint32_t width = r->service->model->hidden_size;
+        TRY(reserve(c, encoding_most_bytes(&r->prompt, width), "a reply"));
+        TRY(encoding_open(&c->encoding, &r->prompt, width, &c->error));
+        if (r->prompt.n_spans == 0)
+            return ST_OK;
+    }
+    struct job_spec spec = {.owner = c,
+                            .prompt = &r->prompt,
+                            .settings = &r->settings,
+                            .report = &c->report,
+                            .given = r->given.data ? &r->given : NULL,
+                            .encode_only = encodes};
     return dispatch_submit(c->api->dispatch, &spec, c->planned_at, &c->job, &c->error);
 }
 
 static void on_body_read(struct task *task) {
     struct call *c = (struct call *)task;
     c->planned_at = clock_ns();
-    if (c->error.code == ST_OK && !c->dialect->write)
-        conclude(c, NULL);
-    else if (c->error.code == ST_OK && c->gone)
-        on_end(c, NULL);
-    else if (c->error.code != ST_OK || submit(c) != ST_OK)
+    if (c->error.code != ST_OK || submit(c) != ST_OK)
         conclude(c, &c->error);
+    else if (!c->job)
+        on_end(c, NULL);
 }
 
-/* The counts already include this call. */
-static enum status admit(const struct api *api, size_t body_bytes, struct error *err) {
-    const struct router_options *options = api->service.options;
-    TRY(check_open(api->draining, err));
-    if (api->n_calls > options->max_requests)
-        return error_set(err, ST_BUSY, "the router is at --max-requests (%" PRId64 ")",
-                         options->max_requests);
-    if (api->body_bytes > (uint64_t)options->body_memory)
-        return error_set(
-            err, body_bytes > (uint64_t)options->body_memory ? ST_TOO_LARGE : ST_BUSY,
-            "a body of %zu bytes does not fit in what is left of --body-memory (%" PRId64 ")",
-            body_bytes, options->body_memory);
-    return ST_OK;
+static enum status admit(struct call *c) {
+    int64_t max_requests = c->api->service.options->max_requests;
+    TRY(check_open(c->api->draining, &c->error));
+    if (c->api->n_calls > max_requests)
+        return error_set(&c->error, ST_BUSY, "the router is at --max-requests (%" PRId64 ")",
+                         max_requests);
+    return reserve(c, c->http->body_len, "a body");
 }
 
 void call_start(struct api *api, struct http_exchange *x, const char *path,
@@ -257,15 +319,13 @@ void call_start(struct api *api, struct http_exchange *x, const char *path,
         .dialect = dialect,
         .exchange = x,
         .http = http,
-        .body_bytes = http->body_len,
         .holders = 1,
         .reply = {.request = &c->request, .created = time(NULL), .out = &c->whole},
     };
     c->arrived_at = c->planned_at = clock_ns();
     request_init(&c->request, &api->service, http->request_id, status_max_model_len(api));
     api->n_calls++;
-    api->body_bytes += c->body_bytes;
-    if (admit(api, c->body_bytes, &c->error) != ST_OK) {
+    if (admit(c) != ST_OK) {
         conclude(c, &c->error);
         return;
     }

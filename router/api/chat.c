@@ -68,5 +68,7 @@ static void write_chat(struct reply *reply) {
     openai_write(reply, &shape);
 }
 
-const struct dialect chat_dialect = {read_chat, openai_write_error, write_chat,
-                                     "text/event-stream"};
+const struct dialect chat_dialect = {.read = read_chat,
+                                     .write_error = openai_write_error,
+                                     .write = write_chat,
+                                     .stream_type = "text/event-stream"};

@@ -91,5 +91,7 @@ static void write_completion(struct reply *reply) {
     openai_write(reply, &shape);
 }
 
-const struct dialect completions_dialect = {read_completion, openai_write_error, write_completion,
-                                            "text/event-stream"};
+const struct dialect completions_dialect = {.read = read_completion,
+                                            .write_error = openai_write_error,
+                                            .write = write_completion,
+                                            .stream_type = "text/event-stream"};

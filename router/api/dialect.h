@@ -14,8 +14,8 @@ struct reply {
 };
 
 struct dialect {
-    /* On a thread of the pool; `err` starts clear. A route that generates leaves the request
-     * planned, and any other writes its whole reply. */
+    /* On a thread of the pool; `err` starts clear. A route that generates or encodes leaves the
+     * request planned, and any other writes its whole reply. */
     enum status (*read)(struct request *r, const struct http_request *http, struct buf *whole,
                         struct error *err);
     void (*write_error)(struct reply *reply, const struct error *err);
@@ -24,9 +24,10 @@ struct dialect {
      * the request streams, the next piece. */
     void (*write)(struct reply *reply);
     const char *stream_type;
+    bool encodes; /* the reply is the planned prompt with its rows, as encoding.h writes it */
 };
 
 extern const struct dialect chat_dialect, completions_dialect, generate_dialect;
-extern const struct dialect tokenize_dialect, detokenize_dialect;
+extern const struct dialect tokenize_dialect, detokenize_dialect, encode_dialect;
 
 int dialect_http_status(enum status code);

@@ -1,5 +1,6 @@
 /* POST /generate: M*'s native contract, which takes a form and streams lines of JSON. A form is
  * first turned into the JSON object that says the same. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "lib/base/base64.h"
@@ -38,8 +39,6 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
     if (is_one_of(name, pictures) && strcmp(name, pictures_name) != 0)
         return error_set(err, ST_INVALID, "%s is not read: in %s, pictures go in %s", name,
                          in_form ? "a form" : "JSON", pictures_name);
-    if (strcmp(name, "embeds") == 0)
-        return error_set(err, ST_INVALID, "embeds is not supported");
     return ST_OK;
 }
 
@@ -54,9 +53,25 @@ static enum status take_form_field(void *context, const char *name, const char *
     TRY(check_name(name, true, err));
     if (strcmp(name, "files") == 0)
         return request_add_image(r, value, len, err);
+    if (strcmp(name, "embeds") == 0)
+        return request_read_embeds(r, value, len, err);
     if (is_one_of(name, texts) && json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
         return error_set(err, ST_INVALID, "%s is not valid UTF-8", name);
     return ST_OK;
+}
+
+static enum status decode_embeds(struct request *r, const json_t *text, struct error *err) {
+    size_t len = json_string_length(text), size;
+    void *file = malloc(base64_decoded_room(len));
+    enum status status;
+    if (!file)
+        status = error_set(err, ST_NO_MEMORY, "no memory for embeds");
+    else if (!json_is_string(text) || !base64_decode(json_string_value(text), len, file, &size))
+        status = error_set(err, ST_INVALID, "embeds must be a safetensors file in base64");
+    else
+        status = request_read_embeds(r, file, size, err);
+    free(file);
+    return status;
 }
 
 static enum status read_fields(struct request *r, const struct http_request *http, struct fields *f,
@@ -73,7 +88,7 @@ static enum status read_fields(struct request *r, const struct http_request *htt
         if (!json_is_null(value))
             TRY(check_name(name, false, err));
     }
-    return ST_OK;
+    return fields_get(f, "embeds") ? decode_embeds(r, fields_get(f, "embeds"), err) : ST_OK;
 }
 
 static bool read_streaming(const struct fields *f) {
@@ -157,13 +172,26 @@ static void read_conversation(struct request *r, const struct fields *f,
         json_object_set_new((json_t *)kwargs->object, "messages",
                             json_pack("[{ssso}]", "role", "user", "content", text));
     } else {
-        fields_fail(f, "text", "is required, unless there are pictures or model_kwargs.messages");
+        fields_fail(f, "text",
+                    "is required, unless there are pictures, embeds or model_kwargs.messages");
     }
     request_read_chat(r, kwargs);
     if (n_files && r->n_images > n_files)
         fields_fail(kwargs, "messages", "cannot hold pictures when others are sent beside them");
     if (n_files && f->err->code == ST_OK)
         place_files(r->input.chat.messages, n_files, n_before);
+}
+
+/* Embeds are the whole prompt. */
+static void refuse_other_input(const struct request *r, const struct fields *f,
+                               const struct fields *kwargs) {
+    static const char *const steering[] = {"messages", "chat_template_kwargs",
+                                           "mm_processor_kwargs"};
+    if (fields_get(f, "text") || r->n_images || json_array_size(fields_get(f, "images")) > 0)
+        fields_fail(f, "embeds", "cannot stand beside text or pictures: it holds the whole prompt");
+    for (size_t i = 0; i < COUNT_OF(steering); i++)
+        if (fields_get(kwargs, steering[i]))
+            fields_fail(kwargs, steering[i], "cannot stand beside embeds");
 }
 
 /* A request_id seeds the sampling, unless there is a seed. */
@@ -195,9 +223,13 @@ static enum status read_generate(struct request *r, const struct http_request *h
     request_read_max_tokens(r, &kwargs, "max_tokens");
     request_read_max_tokens(r, &kwargs, "max_output_tokens");
     TRY(err->code);
-    read_conversation(r, &f, &kwargs);
+    bool has_embeds = r->prompt.tokens != NULL;
+    if (has_embeds)
+        refuse_other_input(r, &f, &kwargs);
+    else
+        read_conversation(r, &f, &kwargs);
     TRY(err->code);
-    return request_plan_generation(r, err);
+    return has_embeds ? request_fit_answer(r, err) : request_plan_generation(r, err);
 }
 
 static void write_generated(struct reply *reply) {
@@ -229,5 +261,7 @@ static void write_error(struct reply *reply, const struct error *err) {
     }
 }
 
-const struct dialect generate_dialect = {read_generate, write_error, write_generated,
-                                         "application/x-ndjson"};
+const struct dialect generate_dialect = {.read = read_generate,
+                                         .write_error = write_error,
+                                         .write = write_generated,
+                                         .stream_type = "application/x-ndjson"};

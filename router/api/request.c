@@ -47,6 +47,8 @@ void request_free(struct request *r) {
         free((void *)r->images[i].data);
     free(r->images);
     prompt_free(&r->prompt);
+    free(r->given.data);
+    free(r->given.first_rows);
     free(r->settings.stop_tokens);
     free(r->sampling.bias_tokens);
     free(r->sampling.bias_values);
@@ -77,18 +79,26 @@ enum status request_plan(struct request *r, uint32_t max_tokens, struct error *e
     return prompt_plan(r->service->builder, &r->input, &r->prompt, err);
 }
 
-enum status request_plan_generation(struct request *r, struct error *err) {
-    TRY(request_plan(r, r->max_model_len - 1, err));
+uint32_t request_next_position(const struct request *r) {
+    const struct prompt *prompt = &r->prompt;
+    uint32_t next = prompt->positions ? 0 : prompt->n_tokens;
+    for (size_t i = 0; prompt->positions && i < (size_t)3 * prompt->n_tokens; i++)
+        next = MAX(next, prompt->positions[i] + 1);
+    return next;
+}
+
+enum status request_fit_answer(struct request *r, struct error *err) {
     if (r->prompt.n_tokens == 0)
         return error_set(err, ST_INVALID, "the prompt is empty");
     Pb__Submit *settings = &r->settings;
-    uint32_t room = r->max_model_len - r->prompt.n_tokens;
+    /* Positions must stay within the context too. */
+    uint32_t used = MAX(r->prompt.n_tokens, MIN(request_next_position(r), r->max_model_len - 1));
+    uint32_t room = r->max_model_len - used;
     if (r->max_tokens_field && settings->max_tokens > room)
         return error_set(err, ST_INVALID,
                          "%s is %u, but the model's maximum context length is %u tokens and the "
-                         "prompt has %u, which leaves %u",
-                         r->max_tokens_field, settings->max_tokens, r->max_model_len,
-                         r->prompt.n_tokens, room);
+                         "prompt takes %u, which leaves %u",
+                         r->max_tokens_field, settings->max_tokens, r->max_model_len, used, room);
     settings->max_tokens = settings->max_tokens ? MIN(settings->max_tokens, room) : room;
     if (settings->min_tokens > settings->max_tokens)
         return error_set(err, ST_INVALID,
@@ -100,4 +110,9 @@ enum status request_plan_generation(struct request *r, struct error *err) {
     r->answer.detokenizer.mid_text =
         r->input.kind != PROMPT_CHAT || r->input.chat.continue_final_message;
     return ST_OK;
+}
+
+enum status request_plan_generation(struct request *r, struct error *err) {
+    TRY(request_plan(r, r->max_model_len - 1, err));
+    return request_fit_answer(r, err);
 }

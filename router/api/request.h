@@ -6,8 +6,8 @@
 
 #include "lib/options/router.h"
 #include "router/api/json_body.h"
+#include "router/dispatch/job.h"
 #include "router/output/answer.h"
-#include "router/prompt/prompt.h"
 
 enum { REQUEST_ID_BYTES = 129 };
 
@@ -31,6 +31,7 @@ struct request {
     struct image_file *images;   /* kept to the end, so that any tile can be made again */
     uint32_t n_images;
     struct prompt prompt;
+    struct given_rows given; /* `data` is NULL unless the request brought its own rows */
 
     Pb__Submit settings; /* for struct job_spec; max_tokens is 0 for as many as fit */
     Pb__Sampling sampling;
@@ -53,8 +54,12 @@ enum status request_read_json(struct request *r, const char *body, size_t len, s
                               struct error *err);
 /* Makes r->prompt, of at most max_tokens, from r->input and the images. */
 enum status request_plan(struct request *r, uint32_t max_tokens, struct error *err);
-/* Plans a prompt that leaves room for the answer, and settles how long that may be. */
+/* For a prompt that leaves room: settles how long the answer may be. */
+enum status request_fit_answer(struct request *r, struct error *err);
+/* Both of those. */
 enum status request_plan_generation(struct request *r, struct error *err);
+/* One more than the prompt's largest position. */
+uint32_t request_next_position(const struct request *r);
 
 /* ---- input.c ---- */
 
@@ -71,6 +76,11 @@ uint32_t *request_read_ids(const struct request *r, const struct fields *f, cons
                            const json_t *list);
 /* Whether the value is this string, with nothing after a NUL in it. */
 bool request_is_word(const json_t *value, const char *word);
+
+/* ---- embeds.c ---- */
+
+/* Makes r->prompt and r->given from a safetensors file, of which nothing is kept. */
+enum status request_read_embeds(struct request *r, const void *file, size_t len, struct error *err);
 
 /* ---- settings.c ---- */
 

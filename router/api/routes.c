@@ -22,6 +22,7 @@ static const struct route {
     {"/generate", .dialect = &generate_dialect},
     {"/tokenize", .dialect = &tokenize_dialect},
     {"/detokenize", .dialect = &detokenize_dialect},
+    {"/encode", .dialect = &encode_dialect},
     {"/v1/models", .page = status_models, JSON},
     {"/v1/cluster", .page = status_cluster, JSON},
     {"/live", .page = status_live, JSON, true},

@@ -80,7 +80,7 @@ int status_cluster(struct api *api, struct buf *out) {
 int status_metrics(struct api *api, struct buf *out) {
     struct gauges gauges = {.requests_open = api->n_calls,
                             .connections = http_server_connections(api->server),
-                            .body_bytes = api->body_bytes};
+                            .body_bytes = api->body_bytes + http_server_unsent_bytes(api->server)};
     dispatch_gauges(api->dispatch, &gauges);
     metrics_write(&api->metrics, &gauges, out);
     return 200;

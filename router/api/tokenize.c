@@ -1,4 +1,4 @@
-/* POST /tokenize and POST /detokenize */
+/* POST /tokenize, /encode and /detokenize: what the model would read, with no answer. */
 #include <stdlib.h>
 
 #include "lib/base/macros.h"
@@ -21,31 +21,42 @@ static void write_token_strings(const struct request *r, struct buf *out) {
 }
 
 static void write_pictures(const struct prompt *prompt, struct buf *out) {
+    uint32_t all_rows = 0;
     buf_puts(out, ",\"images\":[");
     for (uint32_t i = 0; i < prompt->n_pictures; i++) {
         const struct prompt_picture *p = &prompt->pictures[i];
+        uint32_t rows = 0;
+        for (uint32_t span = p->first_span; span < p->first_span + p->n_spans; span++)
+            rows += prompt->spans[span].rows;
+        all_rows += rows;
         json_out_comma(out);
         buf_printf(out,
                    "{\"original\":{\"width\":%u,\"height\":%u},"
-                   "\"resized\":{\"width\":%u,\"height\":%u},\"tiles\":%u}",
+                   "\"resized\":{\"width\":%u,\"height\":%u},\"tiles\":%u,\"rows\":%u}",
                    p->original.width, p->original.height, p->resized.width, p->resized.height,
-                   p->n_spans);
+                   p->n_spans, rows);
     }
-    buf_putc(out, ']');
+    buf_printf(out, "],\"tiles\":%u,\"image_rows\":%u", prompt->n_spans, all_rows);
+}
+
+static enum status read_input(struct request *r, const struct http_request *http, struct fields *f,
+                              struct error *err) {
+    TRY(request_read_json(r, http->body, http->body_len, f, err));
+    request_refuse_unsupported(f);
+    bool is_chat = fields_get(f, "messages") != NULL;
+    if (is_chat == (fields_get(f, "prompt") != NULL))
+        fields_fail(f, "prompt", "or messages is required, and not both");
+    if (is_chat)
+        request_read_chat(r, f);
+    else
+        request_read_prompt(r, f);
+    return err->code;
 }
 
 static enum status tokenize(struct request *r, const struct http_request *http, struct buf *out,
                             struct error *err) {
     struct fields f;
-    TRY(request_read_json(r, http->body, http->body_len, &f, err));
-    request_refuse_unsupported(&f);
-    bool is_chat = fields_get(&f, "messages") != NULL;
-    if (is_chat == (fields_get(&f, "prompt") != NULL))
-        fields_fail(&f, "prompt", "or messages is required, and not both");
-    if (is_chat)
-        request_read_chat(r, &f);
-    else
-        request_read_prompt(r, &f);
+    TRY(read_input(r, http, &f, err));
     bool with_strings = fields_bool(&f, "return_token_strs", false);
     TRY(err->code);
     TRY(request_plan(r, MAX(r->max_model_len, LONGEST_PROMPT), err));
@@ -56,8 +67,16 @@ static enum status tokenize(struct request *r, const struct http_request *http, 
     if (with_strings)
         write_token_strings(r, out);
     write_pictures(&r->prompt, out);
-    buf_puts(out, "}\n");
+    buf_printf(out, ",\"last_position\":%d}\n", (int)request_next_position(r) - 1);
     return ST_OK;
+}
+
+static enum status encode(struct request *r, const struct http_request *http, struct buf *out,
+                          struct error *err) {
+    (void)out;
+    struct fields f;
+    TRY(read_input(r, http, &f, err));
+    return request_plan(r, r->max_model_len, err);
 }
 
 static enum status detokenize(struct request *r, const struct http_request *http, struct buf *out,
@@ -82,3 +101,5 @@ static enum status detokenize(struct request *r, const struct http_request *http
 
 const struct dialect tokenize_dialect = {.read = tokenize, .write_error = openai_write_error};
 const struct dialect detokenize_dialect = {.read = detokenize, .write_error = openai_write_error};
+const struct dialect encode_dialect = {
+    .read = encode, .write_error = openai_write_error, .encodes = true};

@@ -4,6 +4,7 @@
 
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "router/dispatch/rows.h"
 
 enum {
     MAX_BATCH_TILES = 1024,
@@ -17,6 +18,9 @@ struct batch {
     struct member *encoder;
     uint32_t n_tiles, n_done, n_sources;
     uint64_t patches, bytes;
+    bool large;
+    uint32_t rows_done; /* of the tile that is coming */
+    uint32_t rows[MAX_BATCH_TILES];
     struct tile *tiles[MAX_BATCH_TILES]; /* NULL once removed */
 };
 
@@ -29,6 +33,8 @@ void batcher_init(struct batcher *b, const struct dispatch_config *config, struc
 
 static void close_batch(struct batcher *b, struct batch *batch) {
     batch->encoder->batches--;
+    batch->encoder->patches -= batch->patches;
+    batch->encoder->has_large &= !batch->large;
     batch->encoder->running -= batch->n_tiles - batch->n_done;
     TAILQ_REMOVE(&b->batches, batch, entry);
     free(batch);
@@ -82,7 +88,22 @@ void batcher_remove(struct batcher *b, struct tile *tile) {
         dequeue(b, tile);
 }
 
-/* An empty batch takes any tile: whether one is too large is for the encoder to say. */
+static bool is_large(const struct tile *tile, const struct member *encoder) {
+    return tile->patches > encoder->hello->max_batch_patches;
+}
+
+/* The first source from this one on whose next tile is small, or else may be large. */
+static struct tile_source *skip_large(struct tile_source *source, const struct member *encoder,
+                                      bool may_be_large) {
+    while (source && !may_be_large && is_large(TAILQ_FIRST(&source->queue), encoder))
+        source = TAILQ_NEXT(source, entry);
+    return source;
+}
+
+static struct tile_source *first_for(const struct batcher *b, const struct member *encoder) {
+    return skip_large(TAILQ_FIRST(&b->waiting), encoder, !encoder->has_large);
+}
+
 static bool fits(const struct batch *batch, const struct tile *tile) {
     return batch->n_tiles == 0 ||
            (batch->n_tiles < MAX_BATCH_TILES &&
@@ -99,6 +120,8 @@ static bool take_tiles(struct batcher *b, struct batch *batch, struct tile_sourc
         dequeue(b, tile);
         tile->batch = batch;
         tile->place = batch->n_tiles;
+        batch->large = is_large(tile, batch->encoder);
+        batch->rows[batch->n_tiles] = tile->rows;
         batch->tiles[batch->n_tiles++] = tile;
         batch->patches += tile->patches;
         batch->bytes += image_bytes(tile->image.size);
@@ -112,8 +135,9 @@ static bool take_tiles(struct batcher *b, struct batch *batch, struct tile_sourc
 }
 
 static void fill(struct batcher *b, struct batch *batch) {
-    struct tile_source *source;
-    while ((source = TAILQ_FIRST(&b->waiting))) {
+    for (struct tile_source *source = first_for(b, batch->encoder), *next; source;
+         source = skip_large(next, batch->encoder, false)) {
+        next = TAILQ_NEXT(source, entry);
         bool alone = source->suspect || !b->config->cross_request_batching;
         if (alone && batch->n_tiles)
             return;
@@ -125,7 +149,7 @@ static void fill(struct batcher *b, struct batch *batch) {
             }
             return;
         }
-        if (alone)
+        if (alone || batch->large)
             return;
     }
 }
@@ -155,14 +179,26 @@ static void send_batch(struct batcher *b, struct batch *batch) {
     free(tiles);
 }
 
+/* The least loaded that could take something now, or NULL. */
+static struct member *pick_encoder(const struct batcher *b) {
+    struct member *best = NULL, *member;
+    TAILQ_FOREACH(member, &b->pool->members, entry)
+        if (pool_has_slot(member) && (!best || member->patches < best->patches) &&
+            first_for(b, member))
+            best = member;
+    return best;
+}
+
 void batcher_start(struct batcher *b, uint64_t now) {
     struct member *encoder;
-    while (!TAILQ_EMPTY(&b->waiting) && (encoder = pool_pick_encoder(b->pool))) {
+    while (!TAILQ_EMPTY(&b->waiting) && (encoder = pick_encoder(b))) {
         struct batch *batch = xmalloc(sizeof *batch);
         *batch = (struct batch){.id = ++b->last_batch, .sent_at = now, .encoder = encoder};
         fill(b, batch);
         TAILQ_INSERT_TAIL(&b->batches, batch, entry);
         encoder->batches++;
+        encoder->patches += batch->patches;
+        encoder->has_large |= batch->large;
         encoder->running += batch->n_tiles;
         send_batch(b, batch);
     }
@@ -188,29 +224,6 @@ static struct batch *find_batch(struct batcher *b, const struct member *encoder,
     return batch;
 }
 
-struct tile *batcher_encoded(struct batcher *b, struct member *encoder, const Pb__EncodedTile *done,
-                             uint64_t now) {
-    struct batch *batch = find_batch(b, encoder, done->batch);
-    if (!batch || done->tile != batch->n_done)
-        return NULL;
-    struct metrics *metrics = b->config->metrics;
-    struct tile *tile = batch->tiles[batch->n_done++];
-    uint64_t took = now - batch->sent_at;
-    if (tile) {
-        struct job_report *report = tile->source->job->report;
-        report->encode_ns = MAX(report->encode_ns, took);
-        tile->losses = 0;
-    }
-    encoder->running--;
-    metrics->encoder_tiles++;
-    if (batch->n_done == batch->n_tiles) {
-        metrics->encoder_batches++;
-        metrics_observe(metrics, STAGE_ENCODE, took);
-        close_batch(b, batch);
-    }
-    return tile;
-}
-
 /* For a source with a tile in the queue. Returns where the reason goes. */
 static struct error *fail(struct batcher *b, struct tile_source *source) {
     TAILQ_REMOVE(list_of(b, source), source, entry);
@@ -219,18 +232,18 @@ static struct error *fail(struct batcher *b, struct tile_source *source) {
     return &source->failure;
 }
 
-/* `refusal` is NULL if the encoder was lost. */
-static void take_back(struct batcher *b, struct batch *batch, const char *refusal, uint64_t now) {
+/* `fault` is NULL if the encoder was lost. */
+static void take_back(struct batcher *b, struct batch *batch, const struct error *fault,
+                      uint64_t now) {
     for (uint32_t i = batch->n_tiles; i-- > batch->n_done;) {
         struct tile *tile = batch->tiles[i];
         if (!tile)
             continue;
         enqueue(b, tile, true, now);
-        tile->losses += !refusal;
-        tile->source->suspect |= refusal || tile->losses > 1;
-        if (refusal && batch->n_sources == 1)
-            error_set(fail(b, tile->source), ST_INVALID, "the encoder refused a picture: %s",
-                      refusal);
+        tile->losses += !fault;
+        tile->source->suspect |= fault || tile->losses > 1;
+        if (fault && batch->n_sources == 1)
+            *fail(b, tile->source) = *fault;
         else if (tile->losses == MAX_TILE_LOSSES)
             error_set(fail(b, tile->source), ST_UNAVAILABLE,
                       "%d encoders were lost while they held this request's pictures",
@@ -239,11 +252,53 @@ static void take_back(struct batcher *b, struct batch *batch, const char *refusa
     close_batch(b, batch);
 }
 
+static void finish_tile(struct batcher *b, struct batch *batch, uint64_t now) {
+    struct metrics *metrics = b->config->metrics;
+    struct tile *tile = batch->tiles[batch->n_done++];
+    uint64_t took = now - batch->sent_at;
+    if (tile) {
+        struct job_report *report = tile->source->job->report;
+        report->encode_ns = MAX(report->encode_ns, took);
+        tile->losses = 0;
+    }
+    batch->rows_done = 0;
+    batch->encoder->running--;
+    metrics->encoder_tiles++;
+    if (batch->n_done == batch->n_tiles) {
+        metrics->encoder_batches++;
+        metrics_observe(metrics, STAGE_ENCODE, took);
+        close_batch(b, batch);
+    }
+}
+
+struct tile *batcher_encoded(struct batcher *b, struct member *encoder,
+                             const Pb__EncodedTile *piece, uint64_t now) {
+    struct batch *batch = find_batch(b, encoder, piece->batch);
+    if (!batch)
+        return NULL;
+    size_t row_bytes = rows_row_bytes(piece->type, b->pool->row_width);
+    size_t count = piece->rows.len / row_bytes,
+           left = batch->rows[batch->n_done] - batch->rows_done;
+    if (piece->tile != batch->n_done || piece->first_row != batch->rows_done || count == 0 ||
+        count > left || piece->rows.len % row_bytes != 0) {
+        take_back(b, batch,
+                  &(struct error){ST_INTERNAL, "an encoder's rows do not match their tile"}, now);
+        return NULL;
+    }
+    struct tile *tile = batch->tiles[batch->n_done];
+    batch->rows_done += count;
+    if (count == left)
+        finish_tile(b, batch, now);
+    return tile;
+}
+
 void batcher_refused(struct batcher *b, struct member *encoder, const Pb__EncodeFailed *refusal,
                      uint64_t now) {
     struct batch *batch = find_batch(b, encoder, refusal->batch);
+    struct error fault;
+    error_set(&fault, ST_INVALID, "the encoder refused a picture: %s", refusal->reason);
     if (batch)
-        take_back(b, batch, refusal->reason, now);
+        take_back(b, batch, &fault, now);
 }
 
 void batcher_lost(struct batcher *b, struct member *encoder, uint64_t now) {

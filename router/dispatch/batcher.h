@@ -2,7 +2,8 @@
  * with a free slot gets whatever waits, so batches grow only while encoders are busy.
  *
  * Requests are served in order of arrival, but one that has had a whole batch's worth of patches
- * goes to the back. The batcher links its caller's structs, and owns none of them. */
+ * goes to the back. A tile too large for a batch goes alone, one to an encoder at a time, and
+ * others pass it meanwhile. The batcher links its caller's structs, and owns none of them. */
 #pragma once
 
 #include "router/dispatch/pool.h"
@@ -10,11 +11,11 @@
 struct batch;
 struct tile_source;
 
-/* Set the first three fields and leave the rest zero. */
+/* Set the first group of fields and leave the rest zero. */
 struct tile {
     struct tile_source *source;
     struct image image;
-    uint32_t patches;
+    uint32_t patches, rows;
 
     TAILQ_ENTRY(tile) entry;
     struct batch *batch; /* NULL while queued */
@@ -62,9 +63,10 @@ const struct job_spec *batcher_next(const struct batcher *b);
 /* A job that cannot be encoded and why, or NULL. It is named until its tiles are removed. */
 const struct job_spec *batcher_failure(const struct batcher *b, struct error *why);
 
-/* The tile that these rows are for, which the batcher has let go of; NULL if it was removed. */
-struct tile *batcher_encoded(struct batcher *b, struct member *encoder, const Pb__EncodedTile *done,
-                             uint64_t now);
+/* Checks a piece of rows, and returns its tile, or NULL if that was removed. With the last piece
+ * the batcher lets go of the tile. A piece of the wrong size or place counts as a refusal. */
+struct tile *batcher_encoded(struct batcher *b, struct member *encoder,
+                             const Pb__EncodedTile *piece, uint64_t now);
 /* Requests that shared the batch are tried one by one; one that was alone in it fails. */
 void batcher_refused(struct batcher *b, struct member *encoder, const Pb__EncodeFailed *refusal,
                      uint64_t now);

@@ -15,8 +15,8 @@ enum { JOB_BUCKETS = 4096, MAX_ATTEMPTS = 8 };
 struct job {
     struct job_spec spec; /* first, to find the job by */
     LIST_ENTRY(job) bucket;
-    TAILQ_ENTRY(job) entry; /* among the placed or the unplaced */
-    Pb__Key key;
+    TAILQ_ENTRY(job) entry; /* among the placed, the unplaced or the encodings */
+    struct row_sink sink;
     struct member *worker; /* NULL while unplaced */
     struct feed *feed;     /* NULL without pictures */
     uint32_t *tokens;      /* the prompt, then what has been generated */
@@ -33,7 +33,7 @@ struct dispatch {
     struct pool pool;
     struct batcher batcher;
     struct supply supply;
-    struct job_list placed, unplaced;
+    struct job_list placed, unplaced, encodings;
     uint64_t last_job;
     uint64_t encoder_seen_at;
     LIST_HEAD(, job) buckets[JOB_BUCKETS];
@@ -47,6 +47,7 @@ struct dispatch *dispatch_new(const struct dispatch_config *config) {
     supply_init(&d->supply, &d->config, &d->pool, &d->batcher);
     TAILQ_INIT(&d->placed);
     TAILQ_INIT(&d->unplaced);
+    TAILQ_INIT(&d->encodings);
     return d;
 }
 
@@ -82,10 +83,12 @@ static void send_submit(struct dispatch *d, struct job *job) {
     const struct prompt *prompt = job->spec.prompt;
     Pb__Span *spans = xcalloc(prompt->n_spans, sizeof *spans);
     Pb__Submit body = *job->spec.settings;
-    body.key = &job->key;
+    body.key = &job->sink.key;
     body.tokens = job->tokens;
     body.n_tokens = job->n_tokens;
     body.prompt_len = prompt->n_tokens;
+    body.positions = prompt->positions;
+    body.n_positions = prompt->positions ? (size_t)3 * prompt->n_tokens : 0;
     body.spans = xcalloc(prompt->n_spans, sizeof *body.spans);
     body.n_spans = prompt->n_spans;
     for (uint32_t i = 0; i < prompt->n_spans; i++) {
@@ -101,7 +104,7 @@ static void send_submit(struct dispatch *d, struct job *job) {
 
 static void send_pause(struct dispatch *d, struct job *job) {
     Pb__Pause body = PB__PAUSE__INIT;
-    body.key = &job->key;
+    body.key = &job->sink.key;
     body.paused = job->paused;
     d->config.actions.send(job->worker->link, LINK_MESSAGE_OF(PAUSE, pause, &body));
 }
@@ -111,10 +114,9 @@ static void place(struct dispatch *d, struct job *job, struct member *worker) {
     TAILQ_INSERT_TAIL(&d->placed, job, entry);
     job->worker = worker;
     worker->running++;
-    job->key.attempt = job->spec.report->attempts++;
-    d->config.metrics->migrations += job->key.attempt > 0;
-    if (job->feed)
-        supply_direct(&d->supply, job->feed, worker->link, job->key);
+    job->sink.key.attempt = job->spec.report->attempts++;
+    d->config.metrics->migrations += job->sink.key.attempt > 0;
+    job->sink.link = worker->link;
     send_submit(d, job);
     if (job->paused)
         send_pause(d, job);
@@ -127,14 +129,18 @@ static void unplace(struct dispatch *d, struct job *job) {
     job->worker = NULL;
 }
 
+static struct job_list *workerless(struct dispatch *d, const struct job *job) {
+    return job->spec.encode_only ? &d->encodings : &d->unplaced;
+}
+
 static void end(struct dispatch *d, struct job *job, const struct error *failure) {
     if (job->worker) {
         Pb__Cancel body = PB__CANCEL__INIT;
-        body.key = &job->key;
+        body.key = &job->sink.key;
         d->config.actions.send(job->worker->link, LINK_MESSAGE_OF(CANCEL, cancel, &body));
         unplace(d, job);
     }
-    TAILQ_REMOVE(&d->unplaced, job, entry);
+    TAILQ_REMOVE(workerless(d, job), job, entry);
     LIST_REMOVE(job, bucket);
     if (job->feed)
         supply_close(&d->supply, job->feed);
@@ -148,7 +154,7 @@ static void end(struct dispatch *d, struct job *job, const struct error *failure
 static void retry(struct dispatch *d, struct job *job, struct error *why, uint64_t now) {
     job->unplaced_at = now;
     if (job->feed)
-        supply_direct(&d->supply, job->feed, NULL, job->key);
+        supply_forget(&d->supply, job->feed);
     if (job->spec.report->attempts == MAX_ATTEMPTS) {
         error_prefix(why, "gave up after %d attempts", MAX_ATTEMPTS);
         end(d, job, why);
@@ -180,24 +186,26 @@ enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uin
                             struct job **out, struct error *err) {
     const struct prompt *prompt = spec->prompt;
     struct member *worker = pool_pick_worker(&d->pool, 0);
-    if (!worker)
+    if (!worker && !spec->encode_only)
         return error_set(err, ST_UNAVAILABLE, "no worker is ready");
-    if (prompt->n_spans && !pool_count_ready(&d->pool, PB__ROLE__ROLE_ENCODER))
+    if (prompt->n_pictures && !pool_count_ready(&d->pool, PB__ROLE__ROLE_ENCODER))
         return error_set(err, ST_UNAVAILABLE, "no encoder is ready, so only text can be served");
     struct job *job = xmalloc(sizeof *job);
-    *job = (struct job){.spec = *spec, .key = PB__KEY__INIT};
-    if (prompt->n_spans && !(job->feed = supply_open(&d->supply, &job->spec, now, err))) {
+    *job =
+        (struct job){.spec = *spec, .sink = {&d->config.actions, &job->spec, NULL, PB__KEY__INIT}};
+    if (prompt->n_pictures && !(job->feed = supply_open(&d->supply, &job->sink, now, err))) {
         free(job);
         return err->code;
     }
-    job->key.request = ++d->last_job;
+    job->sink.key.request = ++d->last_job;
     job->n_tokens = job->tokens_capacity = prompt->n_tokens;
     job->tokens = xmemdup(prompt->tokens, prompt->n_tokens * sizeof *job->tokens);
-    LIST_INSERT_HEAD(&d->buckets[job->key.request % JOB_BUCKETS], job, bucket);
-    TAILQ_INSERT_TAIL(&d->unplaced, job, entry);
+    LIST_INSERT_HEAD(&d->buckets[job->sink.key.request % JOB_BUCKETS], job, bucket);
+    TAILQ_INSERT_TAIL(workerless(d, job), job, entry);
     *out = job;
     supply_start(&d->supply); /* first, since the pictures take longest */
-    place(d, job, worker);
+    if (!spec->encode_only)
+        place(d, job, worker);
     return ST_OK;
 }
 
@@ -231,15 +239,16 @@ static void fail_list(struct dispatch *d, struct job_list *list, const struct er
 void dispatch_fail_all(struct dispatch *d, const struct error *failure) {
     fail_list(d, &d->placed, failure);
     fail_list(d, &d->unplaced, failure);
+    fail_list(d, &d->encodings, failure);
 }
 
 /* NULL if the key is stale. */
 static struct job *find(struct dispatch *d, const struct member *worker, const Pb__Key *key) {
     struct job *job;
     LIST_FOREACH(job, &d->buckets[key->request % JOB_BUCKETS], bucket)
-        if (job->key.request == key->request)
+        if (job->sink.key.request == key->request)
             break;
-    return job && job->worker == worker && job->key.attempt == key->attempt ? job : NULL;
+    return job && job->worker == worker && job->sink.key.attempt == key->attempt ? job : NULL;
 }
 
 static void on_refusal(struct dispatch *d, struct job *job, const struct member *worker,
@@ -288,12 +297,20 @@ static void on_output(struct dispatch *d, struct member *worker, const Pb__Outpu
     }
 }
 
-static void on_encoded(struct dispatch *d, struct member *encoder, Pb__EncodedTile *done,
+static void on_want(struct dispatch *d, struct member *worker, const Pb__WantRows *want,
+                    uint64_t now) {
+    struct job *job = find(d, worker, want->key);
+    if (job && job->feed)
+        supply_want(&d->supply, job->feed, want, now);
+    else if (job && job->spec.given)
+        rows_send_given(&job->sink, want);
+}
+
+static void on_encoded(struct dispatch *d, struct member *encoder, Pb__EncodedTile *piece,
                        uint64_t now) {
-    struct tile *tile = batcher_encoded(&d->batcher, encoder, done, now);
-    struct error why;
-    if (tile && supply_encoded(&d->supply, tile, done, &why) != ST_OK)
-        end(d, (struct job *)tile->source->job, &why);
+    struct tile *tile = batcher_encoded(&d->batcher, encoder, piece, now);
+    if (tile && supply_encoded(&d->supply, tile, piece))
+        end(d, (struct job *)tile->source->job, NULL);
 }
 
 struct member *dispatch_join(struct dispatch *d, const Pb__Hello *hello, void *link, uint64_t now) {
@@ -305,7 +322,6 @@ struct member *dispatch_join(struct dispatch *d, const Pb__Hello *hello, void *l
 }
 
 void dispatch_receive(struct dispatch *d, struct member *from, Pb__Message *message, uint64_t now) {
-    struct job *job;
     switch (message->body_case) {
     case PB__MESSAGE__BODY_STEP:
         for (size_t i = 0; i < message->step->n_outputs; i++)
@@ -313,8 +329,7 @@ void dispatch_receive(struct dispatch *d, struct member *from, Pb__Message *mess
         pool_report(&d->pool, from, message->step->load);
         break;
     case PB__MESSAGE__BODY_WANT_ROWS:
-        if ((job = find(d, from, message->want_rows->key)) && job->feed)
-            supply_want(&d->supply, job->feed, message->want_rows, now);
+        on_want(d, from, message->want_rows, now);
         break;
     case PB__MESSAGE__BODY_ENCODED_TILE:
         on_encoded(d, from, message->encoded_tile, now);

@@ -11,6 +11,14 @@ struct job_report {
     uint32_t attempts;
 };
 
+/* Embeddings that came with a request, in place of pictures. */
+struct given_rows {
+    Pb__RowType type;
+    size_t row_bytes;
+    uint8_t *data;
+    uint32_t *first_rows; /* of each span */
+};
+
 /* The owner keeps all of it alive and unchanged until the job ends. */
 struct job_spec {
     void *owner;
@@ -18,6 +26,8 @@ struct job_spec {
     /* Gives the trace id, the sampling and the stopping; the dispatcher fills in the rest. */
     const Pb__Submit *settings;
     struct job_report *report;
+    const struct given_rows *given; /* NULL if the spans are tiles */
+    bool encode_only; /* the rows go to the owner, and nothing to a worker; there must be a tile */
 };
 
 /* One picture being cut. */
@@ -31,6 +41,8 @@ struct dispatch_actions {
     void (*cut)(void *owner, uint32_t picture, struct cut *cut);
     /* Each token once and in order, whatever befalls the workers. False ends the job. */
     bool (*token)(void *owner, const Pb__Output *output);
+    /* For an encode_only job: each span once, its pieces in order. Borrowed for the call. */
+    void (*rows)(void *owner, const Pb__Rows *rows);
     /* Once for each job, which no longer exists. `failure` is NULL if it ran to its end or its
      * owner stopped it. */
     void (*end)(void *owner, const struct error *failure);

@@ -50,14 +50,20 @@ static bool is_ready(const struct member *member, Pb__Role role) {
     return member->state == MEMBER_READY && member->hello->role == role;
 }
 
-static void measure_workers(struct pool *pool) {
-    uint32_t shortest = UINT32_MAX;
+static void measure(struct pool *pool) {
+    uint32_t tokens = UINT32_MAX, patches = UINT32_MAX;
     const struct member *member;
-    TAILQ_FOREACH(member, &pool->members, entry)
+    TAILQ_FOREACH(member, &pool->members, entry) {
+        const Pb__Hello *hello = member->hello;
         if (is_ready(member, PB__ROLE__ROLE_WORKER))
-            shortest = MIN(shortest, member->hello->max_model_len);
-    if (shortest != UINT32_MAX)
-        pool->max_model_len = shortest;
+            tokens = MIN(tokens, hello->max_model_len);
+        if (is_ready(member, PB__ROLE__ROLE_ENCODER))
+            patches = MIN(patches, MAX(hello->max_tile_patches, hello->max_batch_patches));
+    }
+    if (tokens != UINT32_MAX)
+        pool->max_model_len = tokens;
+    if (patches != UINT32_MAX)
+        pool->max_tile_patches = patches;
 }
 
 static Pb__Hello *copy_hello(const Pb__Hello *hello) {
@@ -89,7 +95,7 @@ struct member *pool_join(struct pool *pool, const Pb__Hello *hello, void *link) 
     TAILQ_INSERT_TAIL(&pool->members, member, entry);
     if (hello->role == PB__ROLE__ROLE_ENCODER)
         pool->row_width = hello->row_width;
-    measure_workers(pool);
+    measure(pool);
     return member;
 }
 
@@ -99,7 +105,7 @@ void pool_leave(struct pool *pool, struct member *member, const char *reason) {
     member->load.running = member->load.waiting = member->load.kv_pages_used = 0;
     free(member->last_exit);
     member->last_exit = xstrdup(reason);
-    measure_workers(pool);
+    measure(pool);
 
     struct member *oldest = NULL;
     int gone = 0;
@@ -155,14 +161,8 @@ struct member *pool_pick_worker(const struct pool *pool, uint64_t except) {
     return best;
 }
 
-struct member *pool_pick_encoder(const struct pool *pool) {
-    struct member *best = NULL, *member;
-    TAILQ_FOREACH(member, &pool->members, entry)
-        if (is_ready(member, PB__ROLE__ROLE_ENCODER) &&
-            member->batches < member->hello->batch_slots &&
-            (!best || member->running < best->running))
-            best = member;
-    return best;
+bool pool_has_slot(const struct member *member) {
+    return is_ready(member, PB__ROLE__ROLE_ENCODER) && member->batches < member->hello->batch_slots;
 }
 
 void pool_gauges(const struct pool *pool, struct gauges *g) {

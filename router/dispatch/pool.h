@@ -19,6 +19,8 @@ struct member {
     uint32_t running;    /* this router's requests or tiles */
     uint32_t for_others; /* worker: other routers' requests */
     uint32_t batches;    /* encoder: in flight */
+    uint64_t patches;    /* in them */
+    bool has_large;      /* one of them is a tile past max_batch_patches */
 };
 
 struct pool {
@@ -26,8 +28,9 @@ struct pool {
     struct metrics *metrics;
     uint64_t joins;
     /* These outlast the members that gave them; 0 until there has been one. */
-    uint32_t max_model_len; /* the shortest of any worker */
-    uint32_t row_width;     /* the encoders' */
+    uint32_t max_model_len;    /* the shortest of any worker */
+    uint32_t max_tile_patches; /* the least of any encoder */
+    uint32_t row_width;        /* the encoders' */
 };
 
 /* Why a member may not join, if so. Any thread. */
@@ -45,6 +48,6 @@ void pool_report(struct pool *pool, struct member *member, const Pb__Load *load)
 uint32_t pool_count_ready(const struct pool *pool, Pb__Role role);
 /* The least loaded ready worker but the one with serial `except`, or NULL. */
 struct member *pool_pick_worker(const struct pool *pool, uint64_t except);
-/* The least loaded ready encoder with a free slot, or NULL. */
-struct member *pool_pick_encoder(const struct pool *pool);
+/* Whether the member is a ready encoder that can take another batch. */
+bool pool_has_slot(const struct member *member);
 void pool_gauges(const struct pool *pool, struct gauges *g);

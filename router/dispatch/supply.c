@@ -14,9 +14,9 @@ struct slot {
     TAILQ_ENTRY(slot) entry;
     enum slot_state state;
     bool wanted;
-    uint64_t reserved; /* of the embedding memory */
-    Pb__RowType type;
-    ProtobufCBinaryData rows;
+    uint64_t reserved;    /* of the embedding memory */
+    struct row_run *runs; /* what has come, kept until the whole tile has been sent */
+    uint32_t n_runs, rows_sent;
 };
 
 struct picture {
@@ -31,8 +31,8 @@ struct feed {
     TAILQ_ENTRY(feed) entry;
     struct feed_list *list;
     uint32_t next_span; /* while listed: where its next cut begins */
-    void *link;
-    Pb__Key key;
+    struct row_sink *sink;
+    uint32_t n_delivered;
     struct picture *pictures;
     struct slot slots[];
 };
@@ -87,8 +87,16 @@ static enum status check_budgets(const struct supply *s, const struct prompt *pr
     for (uint32_t p = 0; p < prompt->n_pictures; p++) {
         const struct prompt_picture *picture = &prompt->pictures[p];
         uint64_t rows = 0;
-        for (uint32_t i = 0; i < picture->n_spans; i++)
-            rows += rows_room(s, &prompt->spans[picture->first_span + i]);
+        uint32_t patches = 0;
+        for (uint32_t i = picture->first_span; i < picture->first_span + picture->n_spans; i++) {
+            rows += rows_room(s, &prompt->spans[i]);
+            patches = MAX(patches, prompt->spans[i].patches);
+        }
+        if (patches > s->pool->max_tile_patches)
+            return error_set(err, ST_TOO_LARGE,
+                             "image %u makes a tile of %u patches, more than --max-tile-patches "
+                             "(%u): lower max_pixels in mm_processor_kwargs",
+                             p + 1, patches, s->pool->max_tile_patches);
         if (picture->cut_bytes > s->config->pixel_memory)
             return error_set(err, ST_TOO_LARGE,
                              "image %u needs %" PRIu64
@@ -103,20 +111,24 @@ static enum status check_budgets(const struct supply *s, const struct prompt *pr
     return ST_OK;
 }
 
-struct feed *supply_open(struct supply *s, const struct job_spec *job, uint64_t now,
-                         struct error *err) {
+struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, struct error *err) {
+    const struct job_spec *job = sink->job;
     const struct prompt *prompt = job->prompt;
     if (check_budgets(s, prompt, err) != ST_OK)
         return NULL;
     struct feed *feed = xcalloc(1, sizeof *feed + prompt->n_spans * sizeof *feed->slots);
     feed->source.job = job;
     feed->prompt = prompt;
+    feed->sink = sink;
     feed->pictures = xcalloc(prompt->n_pictures, sizeof *feed->pictures);
     for (uint32_t p = 0; p < prompt->n_pictures; p++)
         feed->pictures[p].due_at = now;
-    for (uint32_t i = 0; i < prompt->n_spans; i++)
+    for (uint32_t i = 0; i < prompt->n_spans; i++) {
+        const struct prompt_span *span = &prompt->spans[i];
         feed->slots[i].tile =
-            (struct tile){.source = &feed->source, .patches = prompt->spans[i].patches};
+            (struct tile){.source = &feed->source, .patches = span->patches, .rows = span->rows};
+        feed->slots[i].wanted = job->encode_only;
+    }
     review(s, feed);
     return feed;
 }
@@ -133,17 +145,24 @@ static void reserve_rows(struct supply *s, struct slot *slot, uint64_t bytes) {
     slot->reserved = bytes;
 }
 
+static void drop_runs(struct slot *slot) {
+    while (slot->n_runs)
+        free(slot->runs[--slot->n_runs].data);
+    free(slot->runs);
+    slot->runs = NULL;
+}
+
 static void empty(struct supply *s, struct slot *slot) {
     if (slot->state == SLOT_ENCODING)
         batcher_remove(s->batcher, &slot->tile);
     if (slot->state == SLOT_ENCODED)
         TAILQ_REMOVE(&s->unasked, slot, entry);
     drop_pixels(s, slot);
-    free(slot->rows.data);
-    slot->rows = (ProtobufCBinaryData){0};
+    drop_runs(slot);
     reserve_rows(s, slot, 0);
     slot->state = SLOT_EMPTY;
     slot->wanted = false;
+    slot->rows_sent = 0;
 }
 
 void supply_close(struct supply *s, struct feed *feed) {
@@ -157,29 +176,26 @@ void supply_close(struct supply *s, struct feed *feed) {
     free(feed);
 }
 
-void supply_direct(struct supply *s, struct feed *feed, void *link, Pb__Key key) {
-    feed->link = link;
-    feed->key = key;
-    for (uint32_t i = 0; i < feed->prompt->n_spans; i++)
+void supply_forget(struct supply *s, struct feed *feed) {
+    for (uint32_t i = 0; i < feed->prompt->n_spans; i++) {
         feed->slots[i].wanted = false;
+        feed->slots[i].rows_sent = 0;
+    }
     review(s, feed);
 }
 
+/* Rows are passed on as they come, so that a large tile's never hold the loop up all at once. */
 static void deliver(struct supply *s, struct feed *feed, uint32_t span) {
     struct slot *slot = &feed->slots[span];
-    uint32_t n_rows = feed->prompt->spans[span].rows;
-    size_t row_bytes = slot->rows.len / n_rows;
-    uint32_t piece = MAX(1, LINK_ROWS_PIECE_BYTES / row_bytes);
-    Pb__Rows body = PB__ROWS__INIT;
-    body.key = &feed->key;
-    body.span = span;
-    body.type = slot->type;
-    for (body.first_row = 0; body.first_row < n_rows; body.first_row += piece) {
-        body.rows.data = slot->rows.data + body.first_row * row_bytes;
-        body.rows.len = MIN(piece, n_rows - body.first_row) * row_bytes;
-        s->config->actions.send(feed->link, LINK_MESSAGE_OF(ROWS, rows, &body));
+    for (uint32_t i = 0; i < slot->n_runs; i++) {
+        const struct row_run *run = &slot->runs[i];
+        rows_send(feed->sink, span, run, slot->rows_sent);
+        slot->rows_sent = MAX(slot->rows_sent, run->first_row + run->count);
     }
-    empty(s, slot);
+    if (slot->state == SLOT_ENCODED) {
+        empty(s, slot);
+        feed->n_delivered++;
+    }
 }
 
 void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now) {
@@ -191,8 +207,7 @@ void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, 
         if (feed->slots[span].state == SLOT_EMPTY && picture->made)
             picture->due_at = now;
         feed->slots[span].wanted = true;
-        if (feed->slots[span].state == SLOT_ENCODED)
-            deliver(s, feed, span);
+        deliver(s, feed, span);
     }
     review(s, feed);
 }
@@ -287,25 +302,24 @@ const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct
     return feed ? feed->source.job : NULL;
 }
 
-enum status supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *done,
-                           struct error *err) {
+bool supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *piece) {
     struct slot *slot = (struct slot *)tile;
     struct feed *feed = (struct feed *)tile->source;
-    uint32_t span = (uint32_t)(slot - feed->slots);
-    uint64_t expected = rows_room(s, &feed->prompt->spans[span]);
-    if (done->type == PB__ROW_TYPE__ROW_BF16)
-        expected /= 2;
-    drop_pixels(s, slot);
-    slot->state = SLOT_ENCODED;
-    TAILQ_INSERT_TAIL(&s->unasked, slot, entry);
-    if (done->rows.len != expected)
-        return error_set(err, ST_INTERNAL, "an encoder returned %zu bytes for a tile, not %" PRIu64,
-                         done->rows.len, expected);
-    slot->type = done->type;
-    slot->rows = done->rows;
-    done->rows = (ProtobufCBinaryData){0};
-    reserve_rows(s, slot, expected);
+    if (piece->first_row == 0) /* a lost encoder may have left some */
+        drop_runs(slot);
+    size_t row_bytes = rows_row_bytes(piece->type, s->pool->row_width);
+    struct row_run run = {piece->first_row, piece->rows.len / row_bytes, piece->type, row_bytes,
+                          piece->rows.data};
+    piece->rows = (ProtobufCBinaryData){0};
+    slot->runs = xrealloc(slot->runs, slot->n_runs + 1, sizeof run);
+    slot->runs[slot->n_runs++] = run;
+    if (run.first_row + run.count == tile->rows) {
+        drop_pixels(s, slot);
+        reserve_rows(s, slot, tile->rows * row_bytes);
+        slot->state = SLOT_ENCODED;
+        TAILQ_INSERT_TAIL(&s->unasked, slot, entry);
+    }
     if (slot->wanted)
-        deliver(s, feed, span);
-    return ST_OK;
+        deliver(s, feed, (uint32_t)(slot - feed->slots));
+    return feed->source.job->encode_only && feed->n_delivered == feed->prompt->n_spans;
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "router/dispatch/batcher.h"
+#include "router/dispatch/rows.h"
 
 /* One job's spans. */
 struct feed;
@@ -26,13 +27,13 @@ struct supply {
 
 void supply_init(struct supply *s, const struct dispatch_config *config, const struct pool *pool,
                  struct batcher *batcher);
-/* NULL, with ST_TOO_LARGE, if one of the pictures could never fit in a budget. */
-struct feed *supply_open(struct supply *s, const struct job_spec *job, uint64_t now,
-                         struct error *err);
+/* NULL, with ST_TOO_LARGE, if one of the pictures could never fit in a budget or an
+ * encoder. The sink, and the job that it names, must outlive the feed. */
+struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, struct error *err);
 void supply_close(struct supply *s, struct feed *feed);
 
-/* Says where rows go from now on (NULL: nowhere), and forgets what was asked for. */
-void supply_direct(struct supply *s, struct feed *feed, void *link, Pb__Key key);
+/* Forgets what was asked for and sent, since the worker that asked has gone. */
+void supply_forget(struct supply *s, struct feed *feed);
 void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now);
 /* Starts every cut that may start. */
 void supply_start(struct supply *s);
@@ -40,7 +41,6 @@ void supply_start(struct supply *s);
  * it has ended. */
 const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct image *tiles,
                                        uint64_t now);
-/* For a tile that batcher_encoded has returned. Takes the rows out of the message, unless they are
- * not the size of the span: the feed must then be closed. */
-enum status supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *done,
-                           struct error *err);
+/* For a tile that batcher_encoded has returned. Takes the rows out of the message. Returns true
+ * once an encode_only job has had all of its rows. */
+bool supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *piece);

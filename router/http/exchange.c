@@ -12,6 +12,7 @@ struct http_exchange {
     struct http_request request;
     struct http_observer observer;
     struct buf sending, backlog; /* h2o takes one write at a time, and borrows its bytes */
+    size_t reply_bytes;
     bool watched, in_flight, ended;
 };
 
@@ -29,6 +30,7 @@ static void report_gone(struct http_exchange *x) {
 }
 
 static void destroy(struct http_exchange *x) {
+    x->all->unsent_bytes -= x->reply_bytes;
     buf_free(&x->sending);
     buf_free(&x->backlog);
     free(x);
@@ -157,6 +159,8 @@ void http_reply(struct http_exchange *x, int status, const char *content_type, s
     x->req->res.content_length = body->len;
     if (strcmp(x->request.method, "HEAD") == 0)
         buf_free(body);
+    x->reply_bytes = body->len;
+    x->all->unsent_bytes += body->len;
     x->backlog = *body;
     *body = (struct buf){0};
     start_response(x, status, content_type);

@@ -10,6 +10,7 @@
 struct exchanges {
     int hangups;
     uint32_t open;
+    uint64_t unsent_bytes;
 };
 
 struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req);

@@ -188,6 +188,10 @@ uint32_t http_server_connections(const struct http_server *s) {
     return connections_count(s->connections);
 }
 
+uint64_t http_server_unsent_bytes(const struct http_server *s) {
+    return s->exchanges.unsent_bytes;
+}
+
 bool http_server_idle(const struct http_server *s) {
     return s->exchanges.open == 0;
 }

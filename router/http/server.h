@@ -37,5 +37,7 @@ void http_server_watch(struct http_server *s, int fd, void (*ready)(void *contex
 void http_server_poll(struct http_server *s);
 
 uint32_t http_server_connections(const struct http_server *s);
+/* The size of the whole replies that their clients have not yet taken. */
+uint64_t http_server_unsent_bytes(const struct http_server *s);
 /* Whether every reply has been handed to the kernel. */
 bool http_server_idle(const struct http_server *s);

@@ -1,5 +1,6 @@
 """What the tests of the HTTP API share."""
 
+import base64
 import contextlib
 import json
 import os
@@ -47,6 +48,26 @@ def token_id(client: Client, text: str) -> int:
     return int(token)
 
 
+def multipart(*fields: tuple[str, str | bytes]) -> tuple[bytes, dict[str, str]]:
+    body = b""
+    for name, value in fields:
+        file = '; filename="a.png"' if isinstance(value, bytes) else ""
+        body += f'--cut\r\nContent-Disposition: form-data; name="{name}"{file}\r\n\r\n'.encode()
+        body += (value if isinstance(value, bytes) else value.encode()) + b"\r\n"
+    return body + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
+
+
+def generated(reply: Reply) -> str:
+    """The text of a reply from /generate, streamed or not."""
+    assert reply.status == 200, reply.text
+    if reply.headers["Content-Type"] == "application/x-ndjson":
+        chunks = [json.loads(line) for line in reply.text.splitlines()]
+        assert {chunk["modality"] for chunk in chunks} == {"text"}
+    else:
+        chunks = reply.json()["outputs"]["text"]
+    return "".join(base64.b64decode(chunk["data"]).decode() for chunk in chunks)
+
+
 def assert_refused(reply: Reply, status: int, *words: str) -> None:
     """In either dialect's shape."""
     assert reply.status == status, reply.text
@@ -81,13 +102,13 @@ def request_head(path: str, length: int) -> bytes:
     return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
-def send_unread(client: Client, body: Mapping[str, object]) -> socket.socket:
-    """Posts a chat over a socket with a small window, and leaves the reply to the caller."""
+def send_unread(client: Client, body: Mapping[str, object], path: str = CHAT) -> socket.socket:
+    """Posts over a socket with a small window, and leaves the reply to the caller."""
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32768)
     connection.connect((client.host, client.port))
     data = json.dumps(body).encode()
-    connection.sendall(request_head(CHAT, len(data)) + data)
+    connection.sendall(request_head(path, len(data)) + data)
     return connection
 
 

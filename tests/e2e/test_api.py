@@ -17,6 +17,8 @@ from api_tools import (
     answer,
     ask,
     assert_refused,
+    generated,
+    multipart,
     token_id,
     wait_until_idle,
 )
@@ -198,7 +200,9 @@ def test_tokenize_describes_pictures(cluster):
     task = Task([Picture("red", "red", (95, 31))])
     reply = cluster.call("/tokenize", {"messages": task.messages(), "return_token_strs": True})
     sizes = {"original": {"width": 95, "height": 31}, "resized": {"width": 96, "height": 32}}
-    assert reply["images"] == [sizes | {"tiles": 4}]
+    assert reply["images"] == [sizes | {"tiles": 4, "rows": 16}]
+    assert (reply["tiles"], reply["image_rows"]) == (4, 16)
+    assert reply["last_position"] == reply["count"] - 1
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 4096)
     assert reply["token_strs"].count("<|IMG_PATCH|>") == 4 * 4
     fewer = {"messages": task.messages(), "mm_processor_kwargs": {"max_patches": 1}}
@@ -270,25 +274,6 @@ def test_a_text_model_needs_no_encoder(llama):
     assert llama.call("/health") == {"status": "healthy"}
     assert llama.members("encoder") == []
     assert_refused(llama.post(CHAT, ask(LOOK)), 400, "text only")
-
-
-def multipart(*fields):
-    body = b""
-    for name, value in fields:
-        file = '; filename="a.png"' if isinstance(value, bytes) else ""
-        body += f'--cut\r\nContent-Disposition: form-data; name="{name}"{file}\r\n\r\n'.encode()
-        body += (value if isinstance(value, bytes) else value.encode()) + b"\r\n"
-    return body + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}
-
-
-def generated(reply):
-    assert reply.status == 200, reply.text
-    if reply.headers["Content-Type"] == "application/x-ndjson":
-        chunks = [json.loads(line) for line in reply.text.splitlines()]
-        assert {chunk["modality"] for chunk in chunks} == {"text"}
-    else:
-        chunks = reply.json()["outputs"]["text"]
-    return "".join(base64.b64decode(chunk["data"]).decode() for chunk in chunks)
 
 
 def test_generate_takes_forms_and_json(cluster):
@@ -390,6 +375,10 @@ def test_request_ids_are_returned_and_logged(cluster):
     fields = dict(field.split("=") for field in line.split())
     assert (fields["status"], fields["tiles"], fields["output_tokens"]) == ("200", "5", "7")
     assert float(fields["total_ms"]) >= float(fields["first_token_ms"]) > 0
+    timing = cluster.post(CHAT, ask(task), {"X-Request-Id": "trace-43"}).headers["Server-Timing"]
+    *stages, total = (stage.replace(";dur=", "_ms=") for stage in timing.split(", "))
+    assert " ".join(stages) in cluster.wait_for_log(r"request id=trace-43 .*\n")[0]
+    assert (len(stages), total.partition("=")[0]) == (7, "total_ms")
     assert QUESTION not in cluster.log
     made = {cluster.post(path, b"{").headers["X-Request-Id"] for path in (CHAT, "/nowhere")}
     assert len(made) == 2

@@ -159,7 +159,7 @@ CASES = {
     ),
     "generate audio": ("/generate", {"text": "x", "output_modalities": "audio"}, 400, "audio"),
     "generate order": ("/generate", {"text": "x", "input_modalities": "image"}, 400, "names 1"),
-    "generate embeds": ("/generate", {"text": "x", "embeds": "AAAA"}, 400, "embeds"),
+    "generate embeds": ("/generate", {"text": "x", "embeds": "AAAA"}, 400, "embeds: too short"),
     "generate misplaced": ("/generate", {"text": "x", "seed": 1}, 400, "seed belongs in"),
     "generate files": ("/generate", {"text": "x", "files": ["a"]}, 400, "go in images"),
     "message images": (CHAT, {"messages": [{"role": "user", "images": ["a"]}]}, 400, "[0].images"),

@@ -43,7 +43,7 @@ static void peer_event(struct run *r, struct peer *peer) {
     else if (r->faulty && chance(r, 2))
         world_refuse_batch(peer);
     else
-        while (world_encode_tile(peer) && chance(r, 70))
+        while (world_encode_rows(peer, 1 + rng_below(&r->rng, 4)) && chance(r, 75))
             continue;
 }
 
@@ -67,6 +67,8 @@ static void client_event(struct run *r, struct client *c) {
 }
 
 static void submit(struct run *r) {
+    r->w->kind = chance(r, 75) ? JOB_PICTURES : chance(r, 50) ? JOB_ENCODE_ONLY : JOB_GIVEN_ROWS;
+    r->w->tile_patches = chance(r, 15) ? LARGE_TILE_PATCHES : TILE_PATCHES;
     struct client *c = world_submit(r->w, rng_below(&r->rng, 4), 1 + rng_below(&r->rng, MOST_TILES),
                                     1 + rng_below(&r->rng, 8));
     c->stop_after = chance(r, 20) ? 1 + rng_below(&r->rng, c->settings.max_tokens) : 0;
@@ -91,6 +93,12 @@ static void event(struct run *r) {
     assert_true(g.embedding_bytes <= w->config.embedding_memory);
 }
 
+static bool is_whole(const struct client *c) {
+    if (c->kind != JOB_ENCODE_ONLY)
+        return c->n_tokens == (c->stop_after ? c->stop_after : c->settings.max_tokens);
+    return memchr(c->asked, true, c->prompt.n_spans) == NULL;
+}
+
 /* Once the faults stop, whatever has not failed yet must finish. */
 static void heal_and_check(struct run *r, struct seen *seen) {
     struct world *w = r->w;
@@ -105,8 +113,7 @@ static void heal_and_check(struct run *r, struct seen *seen) {
     world_settle(w);
     for (uint32_t i = 0; i < w->n_clients; i++) {
         const struct client *c = &w->clients[i];
-        if (!r->excused[i] &&
-            c->n_tokens != (c->stop_after ? c->stop_after : c->settings.max_tokens))
+        if (!r->excused[i] && !is_whole(c))
             fail_msg("seed %ju: client %u got %u tokens (%s)", (uintmax_t)r->rng.seed, i,
                      c->n_tokens, c->failure.text);
         seen->answers += !r->excused[i];

@@ -224,6 +224,82 @@ static void test_a_refused_batch_fails_only_who_is_refused_alone(void **state) {
     world_free(w);
 }
 
+static void test_small_tiles_pass_large_ones(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    w->tile_patches = LARGE_TILE_PATCHES + 1;
+    expect_failure(world_submit(w, 1, 1, 1), ST_TOO_LARGE, "--max-tile-patches");
+    w->tile_patches = LARGE_TILE_PATCHES;
+    struct client *large = world_submit(w, 2, 1, 1);
+    w->tile_patches = TILE_PATCHES;
+    struct client *small = world_submit(w, 2, 3, 1);
+    world_finish_cuts(w);
+    world_ask(small, 6);
+    while (!world_generate(small))
+        assert_true(world_encode_tile(encoder));
+    assert_int_equal(w->metrics.encoder_tiles, 6);
+    assert_int_equal(world_gauges(w).tile_queue_depth, 1);
+    assert_int_equal(world_add_encoder(w, 4)->n_batches, 1);
+    world_settle(w);
+    expect_answer(large);
+    world_free(w);
+}
+
+static void test_a_tile_that_was_half_sent_is_finished(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *worker = world_add_worker(w), *encoder = world_add_encoder(w, 4);
+    struct client *c = world_submit(w, 1, 1, 1);
+    world_ask(c, 1);
+    world_finish_cuts(w);
+    world_encode_rows(encoder, 1);
+    assert_int_equal(c->rows_held[0], 1);
+    world_lose(encoder);
+    world_encode_rows(world_add_encoder(w, 4), 2);
+    assert_int_equal(c->rows_held[0], 2);
+    world_lose(worker);
+    world_add_worker(w);
+    world_ask(c, 1);
+    assert_int_equal(c->rows_held[0], 2);
+    world_settle(w);
+    expect_answer(c);
+    assert_int_equal(c->n_cuts, 1);
+    world_free(w);
+}
+
+static void test_rows_of_the_wrong_size_fail_their_request(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    struct client *c = world_submit(w, 1, 1, 1);
+    world_finish_cuts(w);
+    w->row_width *= 2;
+    world_encode_tile(encoder);
+    expect_failure(c, ST_INTERNAL, "do not match");
+    world_free(w);
+}
+
+static void test_each_kind_of_job_needs_only_its_own_pool(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *encoder = world_add_encoder(w, 4);
+    w->kind = JOB_ENCODE_ONLY;
+    struct client *c = world_submit(w, 2, 3, 0);
+    world_settle(w);
+    expect_answer(c);
+    assert_int_equal(c->n_pieces, 6);
+    world_lose(encoder);
+    world_add_worker(w);
+    w->kind = JOB_GIVEN_ROWS;
+    c = world_submit(w, 2, 3, 2);
+    world_settle(w);
+    expect_answer(c);
+    world_free(w);
+}
+
 static void test_members_are_checked_and_counted_once(void **state) {
     (void)state;
     struct metrics metrics = {0};
@@ -262,6 +338,10 @@ int main(void) {
         cmocka_unit_test(test_waits_and_attempts_are_bounded),
         cmocka_unit_test(test_refusals),
         cmocka_unit_test(test_a_refused_batch_fails_only_who_is_refused_alone),
+        cmocka_unit_test(test_small_tiles_pass_large_ones),
+        cmocka_unit_test(test_a_tile_that_was_half_sent_is_finished),
+        cmocka_unit_test(test_rows_of_the_wrong_size_fail_their_request),
+        cmocka_unit_test(test_each_kind_of_job_needs_only_its_own_pool),
         cmocka_unit_test(test_members_are_checked_and_counted_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -38,6 +38,7 @@ static void take_submit(struct peer *worker, const Pb__Submit *submit) {
     struct client *c = &worker->world->clients[submit->tokens[0]];
     assert_int_equal(worker->member->state, MEMBER_READY);
     assert_null(c->worker);
+    assert_int_not_equal(c->kind, JOB_ENCODE_ONLY);
     assert_int_equal(submit->key->attempt, c->report.attempts - 1);
     assert_int_equal(submit->n_spans, c->prompt.n_spans);
     assert_int_equal(submit->n_tokens, submit->prompt_len + c->n_tokens);
@@ -51,9 +52,9 @@ static void take_submit(struct peer *worker, const Pb__Submit *submit) {
     memset(c->rows_held, 0, sizeof c->rows_held);
 }
 
-static void take_rows(struct peer *worker, const Pb__Rows *rows) {
-    struct client *c = client_of(worker, rows->key);
-    size_t size = row_bytes(worker->world), count = rows->rows.len / size;
+static void take_rows(void *owner, const Pb__Rows *rows) {
+    struct client *c = owner;
+    size_t size = row_bytes(c->world), count = rows->rows.len / size;
     assert_true(c->asked[rows->span]);
     assert_int_equal(rows->first_row, c->rows_held[rows->span]);
     assert_int_equal(rows->rows.len, count * size);
@@ -73,12 +74,19 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     struct peer_batch *batch = &encoder->batches[encoder->n_batches++];
     batch->id = message->batch;
     batch->n_tiles = message->n_tiles;
-    batch->n_done = 0;
+    batch->n_done = batch->rows_done = 0;
+    batch->large = false;
     for (size_t i = 0; i < message->n_tiles; i++) {
         batch->tiles[i].client = message->tiles[i]->pixels.data[0];
         batch->tiles[i].span = message->tiles[i]->pixels.data[1];
         if (!encoder->world->config.cross_request_batching)
             assert_int_equal(batch->tiles[i].client, batch->tiles[0].client);
+        const struct client *c = &encoder->world->clients[batch->tiles[i].client];
+        batch->large |= c->prompt.spans[0].patches > TILE_PATCHES;
+    }
+    if (batch->large) {
+        assert_int_equal(batch->n_tiles, 1);
+        assert_true(encoder->n_batches == 1 || !encoder->batches[0].large);
     }
 }
 
@@ -91,7 +99,7 @@ static void on_send(void *link, const Pb__Message *message) {
     else if (message->body_case == PB__MESSAGE__BODY_SUBMIT)
         take_submit(peer, message->submit);
     else if (message->body_case == PB__MESSAGE__BODY_ROWS)
-        take_rows(peer, message->rows);
+        take_rows(client_of(peer, message->rows->key), message->rows);
     else if (message->body_case == PB__MESSAGE__BODY_PAUSE)
         client_of(peer, message->pause->key)->paused = message->pause->paused;
     else
@@ -130,7 +138,9 @@ struct world *world_new(struct dispatch_config config) {
     w->n_clients = w->n_peers = w->n_cuts = 0;
     w->now = NS_PER_S;
     w->row_width = 4;
-    config.actions = (struct dispatch_actions){on_send, on_cut, on_token, on_end};
+    w->kind = JOB_PICTURES;
+    w->tile_patches = TILE_PATCHES;
+    config.actions = (struct dispatch_actions){on_send, on_cut, on_token, take_rows, on_end};
     config.metrics = &w->metrics;
     config.max_cuts = config.max_cuts ? config.max_cuts : COUNT_OF(w->cuts);
     config.pixel_memory = config.pixel_memory ? config.pixel_memory : UINT32_MAX;
@@ -153,6 +163,8 @@ void world_free(struct world *w) {
     for (uint32_t i = 0; i < w->n_clients; i++) {
         assert_null(w->clients[i].job);
         prompt_free(&w->clients[i].prompt);
+        free(w->clients[i].given.data);
+        free(w->clients[i].given.first_rows);
     }
     for (uint32_t i = 0; i < w->n_peers; i++)
         if (w->peers[i].member)
@@ -188,6 +200,7 @@ struct peer *world_add_encoder(struct world *w, uint32_t max_tiles) {
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = PB__ROLE__ROLE_ENCODER;
     hello.max_batch_patches = max_tiles * TILE_PATCHES;
+    hello.max_tile_patches = LARGE_TILE_PATCHES;
     hello.batch_slots = WORLD_BATCHES;
     hello.row_width = w->row_width;
     return join(w, &hello, max_tiles);
@@ -218,7 +231,8 @@ void world_wait(struct world *w, uint64_t ns) {
     dispatch_tick(w->dispatch, w->now);
 }
 
-static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t tiles_each) {
+static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t tiles_each,
+                                 uint32_t patches) {
     struct prompt p = {.n_pictures = n_pictures, .n_spans = n_pictures * tiles_each};
     p.n_tokens = 1 + p.n_spans * TILE_ROWS;
     p.tokens = xcalloc(p.n_tokens, sizeof *p.tokens);
@@ -226,8 +240,8 @@ static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t 
     p.spans = xcalloc(p.n_spans, sizeof *p.spans);
     p.pictures = xcalloc(n_pictures, sizeof *p.pictures);
     for (uint32_t i = 0; i < p.n_spans; i++)
-        p.spans[i] = (struct prompt_span){
-            1 + i * TILE_ROWS, TILE_ROWS, i / tiles_each, {2, 2}, TILE_PATCHES};
+        p.spans[i] =
+            (struct prompt_span){1 + i * TILE_ROWS, TILE_ROWS, i / tiles_each, {2, 2}, patches};
     for (uint32_t i = 0; i < n_pictures; i++)
         p.pictures[i] =
             (struct prompt_picture){.cut_bytes = (uint64_t)tiles_each * CUT_BYTES_A_TILE,
@@ -236,16 +250,35 @@ static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t 
     return p;
 }
 
+static void give_rows(struct client *c) {
+    size_t size = row_bytes(c->world);
+    uint32_t n_spans = c->prompt.n_spans;
+    c->prompt.n_pictures = 0;
+    c->given = (struct given_rows){PB__ROW_TYPE__ROW_BF16, size, xcalloc(n_spans, TILE_ROWS * size),
+                                   xcalloc(n_spans, sizeof(uint32_t))};
+    for (uint32_t i = 0; i < n_spans; i++)
+        c->given.first_rows[i] = i * TILE_ROWS;
+    for (uint32_t row = 0; row < n_spans * TILE_ROWS; row++)
+        c->given.data[row * size] = row_byte(c->number, row / TILE_ROWS, row % TILE_ROWS);
+}
+
 struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
                             uint32_t max_tokens) {
     uint32_t number = w->n_clients++;
     struct client *c = &w->clients[number];
     *c = (struct client){.world = w,
                          .number = number,
-                         .prompt = make_prompt(number, n_pictures, tiles_each),
+                         .prompt = make_prompt(number, n_pictures, tiles_each, w->tile_patches),
+                         .kind = n_pictures ? w->kind : JOB_PICTURES,
                          .settings = PB__SUBMIT__INIT};
     c->settings.max_tokens = max_tokens;
-    struct job_spec spec = {c, &c->prompt, &c->settings, &c->report};
+    struct job_spec spec = {c, &c->prompt, &c->settings, &c->report,
+                            .encode_only = c->kind == JOB_ENCODE_ONLY};
+    memset(c->asked, spec.encode_only, sizeof c->asked);
+    if (c->kind == JOB_GIVEN_ROWS) {
+        give_rows(c);
+        spec.given = &c->given;
+    }
     dispatch_submit(w->dispatch, &spec, w->now, &c->job, &c->failure);
     return c;
 }
@@ -270,29 +303,37 @@ void world_finish_cuts(struct world *w) {
         world_finish_cut(w, 0, true);
 }
 
-static void drop_batch(struct peer *encoder) {
-    if (--encoder->n_batches)
+static void drop_batch(struct peer *encoder, const struct peer_batch *batch) {
+    if (--encoder->n_batches && batch == &encoder->batches[0])
         encoder->batches[0] = encoder->batches[1];
 }
 
-bool world_encode_tile(struct peer *encoder) {
+bool world_encode_rows(struct peer *encoder, uint32_t most) {
     if (!encoder->n_batches)
         return false;
-    struct peer_batch *batch = &encoder->batches[0];
+    struct peer_batch *batch =
+        &encoder->batches[encoder->n_batches == 2 && encoder->batches[0].large];
     size_t size = row_bytes(encoder->world);
-    Pb__EncodedTile done = PB__ENCODED_TILE__INIT;
-    done.batch = batch->id;
-    done.tile = batch->n_done++;
-    done.type = PB__ROW_TYPE__ROW_BF16;
-    done.rows = (ProtobufCBinaryData){TILE_ROWS * size, xcalloc(TILE_ROWS, size)};
-    for (uint32_t row = 0; row < TILE_ROWS; row++)
-        done.rows.data[row * size] =
-            row_byte(batch->tiles[done.tile].client, batch->tiles[done.tile].span, row);
-    if (batch->n_done == batch->n_tiles)
-        drop_batch(encoder);
-    tell(encoder, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &done));
-    free(done.rows.data);
+    uint32_t count = MIN(most, TILE_ROWS - batch->rows_done);
+    Pb__EncodedTile piece = PB__ENCODED_TILE__INIT;
+    piece.batch = batch->id;
+    piece.tile = batch->n_done;
+    piece.first_row = batch->rows_done;
+    piece.type = PB__ROW_TYPE__ROW_BF16;
+    piece.rows = (ProtobufCBinaryData){count * size, xcalloc(count, size)};
+    for (uint32_t i = 0; i < count; i++)
+        piece.rows.data[i * size] = row_byte(batch->tiles[piece.tile].client,
+                                             batch->tiles[piece.tile].span, piece.first_row + i);
+    batch->rows_done = (batch->rows_done + count) % TILE_ROWS;
+    if (batch->rows_done == 0 && ++batch->n_done == batch->n_tiles)
+        drop_batch(encoder, batch);
+    tell(encoder, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &piece));
+    free(piece.rows.data);
     return true;
+}
+
+bool world_encode_tile(struct peer *encoder) {
+    return world_encode_rows(encoder, TILE_ROWS);
 }
 
 bool world_refuse_batch(struct peer *encoder) {
@@ -301,7 +342,7 @@ bool world_refuse_batch(struct peer *encoder) {
     Pb__EncodeFailed refusal = PB__ENCODE_FAILED__INIT;
     refusal.batch = encoder->batches[0].id;
     refusal.reason = "wrong shape";
-    drop_batch(encoder);
+    drop_batch(encoder, &encoder->batches[0]);
     tell(encoder, LINK_MESSAGE_OF(ENCODE_FAILED, encode_failed, &refusal));
     return true;
 }
@@ -353,8 +394,11 @@ bool world_generate(struct client *c) {
     return true;
 }
 
+/* A span that is on its way is kept. */
 void world_preempt(struct client *c) {
-    memset(c->rows_held, 0, sizeof c->rows_held);
+    for (uint32_t i = 0; c->worker && i < c->prompt.n_spans; i++)
+        if (!c->asked[i])
+            c->rows_held[i] = 0;
 }
 
 void world_give_back(struct client *c, Pb__Finish finish) {

@@ -12,10 +12,13 @@ enum {
     WORLD_SPANS = 64,
     WORLD_BATCHES = 2,
     TILE_PATCHES = 16,
+    LARGE_TILE_PATCHES = 1000, /* past any batch, and the most that an encoder takes */
     TILE_ROWS = 3,
     TILE_BYTES = 2 * 2 * 3,
     CUT_BYTES_A_TILE = 2 * TILE_BYTES,
 };
+
+enum job_kind { JOB_PICTURES, JOB_ENCODE_ONLY, JOB_GIVEN_ROWS };
 
 struct world;
 
@@ -23,6 +26,8 @@ struct client {
     struct world *world;
     uint32_t number;
     struct prompt prompt;
+    enum job_kind kind;
+    struct given_rows given;
     Pb__Submit settings;
     struct job_report report;
     struct job *job; /* NULL once it has ended */
@@ -40,7 +45,8 @@ struct client {
 
 struct peer_batch {
     uint64_t id;
-    uint32_t n_tiles, n_done;
+    uint32_t n_tiles, n_done, rows_done;
+    bool large;
     struct {
         uint8_t client, span;
     } tiles[WORLD_CLIENTS * WORLD_SPANS];
@@ -60,6 +66,8 @@ struct world {
     struct metrics metrics;
     uint64_t now;
     uint32_t row_width;
+    enum job_kind kind;    /* of the jobs submitted from now on */
+    uint32_t tile_patches; /* likewise */
     uint32_t n_clients, n_peers, n_cuts;
     struct client clients[WORLD_CLIENTS];
     struct peer peers[WORLD_PEERS];
@@ -89,6 +97,8 @@ void world_finish_cut(struct world *w, uint32_t which, bool succeed);
 void world_finish_cuts(struct world *w);
 /* Each returns false if there was nothing to do. */
 bool world_encode_tile(struct peer *encoder);
+/* Sends up to this many rows of one tile. A small batch overtakes a large one. */
+bool world_encode_rows(struct peer *encoder, uint32_t most);
 bool world_refuse_batch(struct peer *encoder);
 bool world_ask(struct client *c, uint32_t most_spans);
 bool world_generate(struct client *c);
