@@ -202,8 +202,6 @@ static enum status read_tensors(struct request *r, struct safetensors *file, str
 
 enum status request_read_embeds(struct request *r, const void *file, size_t len,
                                 struct error *err) {
-    if (r->prompt.tokens)
-        return error_set(err, ST_INVALID, "embeds is given twice");
     struct safetensors *view = safetensors_view(file, len, err);
     bool read = view && read_tensors(r, view, err) == ST_OK;
     safetensors_close(view);

@@ -54,7 +54,8 @@ static enum status take_form_field(void *context, const char *name, const char *
     if (strcmp(name, "files") == 0)
         return request_add_image(r, value, len, err);
     if (strcmp(name, "embeds") == 0)
-        return request_read_embeds(r, value, len, err);
+        return r->prompt.tokens ? error_set(err, ST_INVALID, "embeds is given twice")
+                                : request_read_embeds(r, value, len, err);
     if (is_one_of(name, texts) && json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
         return error_set(err, ST_INVALID, "%s is not valid UTF-8", name);
     return ST_OK;

@@ -79,7 +79,7 @@ bool request_is_word(const json_t *value, const char *word);
 
 /* ---- embeds.c ---- */
 
-/* Makes r->prompt and r->given from a safetensors file, of which nothing is kept. */
+/* Makes r->prompt and r->given from a safetensors file, of which nothing is kept. Once. */
 enum status request_read_embeds(struct request *r, const void *file, size_t len, struct error *err);
 
 /* ---- settings.c ---- */
