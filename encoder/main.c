@@ -24,7 +24,7 @@ static const struct flag query_flags[] = {
 static enum status print_gpu_bytes(const struct options *o, const struct checkpoint *ckpt,
                                    struct error *err) {
     uint64_t bytes;
-    TRY(encoder_runner_gpu_bytes(ckpt, (uint32_t)o->encoder.max_batch_patches, &bytes, err));
+    TRY(encoder_runner_gpu_bytes(ckpt, &o->encoder, &bytes, err));
     printf("%" PRIu64 "\n", bytes);
     return ST_OK;
 }
@@ -32,8 +32,7 @@ static enum status print_gpu_bytes(const struct options *o, const struct checkpo
 static enum status load_and_serve(const struct options *o, const struct checkpoint *ckpt,
                                   struct error *err) {
     TRY(member_prepare(o->common.router, err));
-    struct encoder_runner *runner =
-        encoder_runner_open(ckpt, &o->device, (uint32_t)o->encoder.max_batch_patches, err);
+    struct encoder_runner *runner = encoder_runner_open(ckpt, &o->device, &o->encoder, err);
     if (!runner)
         return err->code;
     const struct encoder_info *info = encoder_runner_info(runner);
@@ -45,6 +44,7 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     hello.dummy_weights = o->device.load_format == LOAD_DUMMY;
     hello.row_width = info->row_width;
     hello.max_batch_patches = info->max_patches;
+    hello.max_tile_patches = info->max_tile_patches;
     hello.batch_slots = BATCHES_IN_FLIGHT;
     struct member *member = member_start(o->common.router, &hello, err);
     enum status status =

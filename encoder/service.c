@@ -20,13 +20,17 @@ struct batch {
     struct tile *tiles;
     uint32_t *rows; /* of each tile */
     uint32_t n_tiles;
+    bool large; /* one tile, which takes a launch for each of its stages */
+    bool in_flight;
+    uint32_t launches;
 };
 
 struct service {
     struct encoder_runner *runner;
     struct member *member;
-    struct batch batches[MAX_BATCHES]; /* oldest first, so those launched lead */
-    uint32_t n_batches, n_launched;
+    struct batch *batches[MAX_BATCHES], *flights[BATCHES_IN_FLIGHT]; /* both oldest first */
+    uint32_t n_batches, n_flights;
+    bool large_went_last;
     uint64_t busy_since;
     Pb__Load totals;
 };
@@ -34,7 +38,7 @@ struct service {
 static void report(const struct service *s) {
     Pb__Load load = s->totals;
     for (uint32_t i = 0; i < s->n_batches; i++)
-        *(i < s->n_launched ? &load.running : &load.waiting) += s->batches[i].n_tiles;
+        *(s->batches[i]->launches ? &load.running : &load.waiting) += s->batches[i]->n_tiles;
     member_send_load(s->member, &load);
 }
 
@@ -42,13 +46,16 @@ static void batch_free(struct batch *batch) {
     link_event_free(batch->event);
     free(batch->tiles);
     free(batch->rows);
+    free(batch);
 }
 
-static void remove_batch(struct service *s, uint32_t index) {
-    batch_free(&s->batches[index]);
-    s->n_batches--;
-    memmove(s->batches + index, s->batches + index + 1,
-            (s->n_batches - index) * sizeof *s->batches);
+static void remove_batch(struct service *s, struct batch *batch) {
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < s->n_batches; i++)
+        if (s->batches[i] != batch)
+            s->batches[kept++] = s->batches[i];
+    s->n_batches = kept;
+    batch_free(batch);
 }
 
 static void send_failure(const struct batch *batch, struct error *why) {
@@ -88,7 +95,8 @@ static enum status read_batch(const struct service *s, struct batch *batch, stru
         batch->rows[i] = cost.rows;
         patches += cost.patches;
     }
-    if (patches > max_patches)
+    batch->large = patches > max_patches;
+    if (batch->large && batch->n_tiles > 1)
         return error_set(err, ST_TOO_LARGE,
                          "the batch has %" PRIu64 " patches, and --max-batch-patches is %u",
                          patches, max_patches);
@@ -106,14 +114,15 @@ static void log_batch(const Pb__EncodeBatch *message) {
 
 /* Work is taken while draining too: the router sent it before it knew. */
 static void take_batch(struct service *s, struct link_event *event) {
-    struct batch batch = {.link = event->link, .event = event};
+    struct batch *batch = xmalloc(sizeof *batch);
+    *batch = (struct batch){.link = event->link, .event = event};
     struct error err;
     log_batch(event->message->encode_batch);
-    if (read_batch(s, &batch, &err) == ST_OK) {
+    if (read_batch(s, batch, &err) == ST_OK) {
         s->batches[s->n_batches++] = batch;
     } else {
-        send_failure(&batch, &err);
-        batch_free(&batch);
+        send_failure(batch, &err);
+        batch_free(batch);
     }
 }
 
@@ -123,10 +132,11 @@ static void take_event(struct service *s, struct link_event *event) {
         return;
     }
     for (uint32_t i = s->n_batches; event->kind == LINK_CLOSED && i-- > 0;) {
-        if (s->batches[i].link == event->link && i >= s->n_launched)
-            remove_batch(s, i);
-        else if (s->batches[i].link == event->link)
-            s->batches[i].link = NULL;
+        struct batch *batch = s->batches[i];
+        if (batch->link == event->link && batch->in_flight)
+            batch->link = NULL;
+        else if (batch->link == event->link)
+            remove_batch(s, batch);
     }
     link_event_free(event);
     report(s);
@@ -154,24 +164,47 @@ static void send_rows(const struct service *s, const struct batch *batch, const 
 static enum status finish_oldest(struct service *s, struct error *err) {
     const void *rows;
     TRY(encoder_runner_collect(s->runner, &rows, err));
+    struct batch *batch = s->flights[0];
+    for (uint32_t i = 1; i < s->n_flights; i++)
+        s->flights[i - 1] = s->flights[i];
+    s->n_flights--;
+    batch->in_flight = false;
     uint64_t now = clock_ns();
-    s->totals.steps++;
+    s->totals.steps += rows != NULL;
     s->totals.busy_us += (now - s->busy_since) / NS_PER_US;
     s->busy_since = now;
-    if (s->batches[0].link)
-        send_rows(s, &s->batches[0], rows);
-    remove_batch(s, 0);
-    s->n_launched--;
+    if (rows && batch->link)
+        send_rows(s, batch, rows);
+    if (rows || !batch->link)
+        remove_batch(s, batch);
     report(s);
     return ST_OK;
 }
 
-static void launch_next(struct service *s) {
-    const struct batch *batch = &s->batches[s->n_launched++];
-    if (s->n_launched == 1)
+/* The oldest large tile and the other batches take turns. NULL if nothing can be launched now. */
+static struct batch *next_batch(const struct service *s) {
+    struct batch *large = NULL, *small = NULL;
+    for (uint32_t i = s->n_batches; s->n_flights < BATCHES_IN_FLIGHT && i-- > 0;) {
+        if (s->batches[i]->large)
+            large = s->batches[i];
+        else if (!s->batches[i]->in_flight)
+            small = s->batches[i];
+    }
+    return large && !large->in_flight && !(small && s->large_went_last) ? large : small;
+}
+
+static void launch(struct service *s, struct batch *batch) {
+    if (!s->n_flights)
         s->busy_since = clock_ns();
+    s->flights[s->n_flights++] = batch;
+    s->large_went_last = batch->large;
+    batch->in_flight = true;
+    batch->launches++;
     report(s); /* first, because a CPU stays in the launch for the whole batch */
-    encoder_runner_launch(s->runner, batch->tiles, batch->n_tiles);
+    if (batch->large)
+        encoder_runner_launch_stage(s->runner, batch->tiles, batch->launches - 1);
+    else
+        encoder_runner_launch(s->runner, batch->tiles, batch->n_tiles);
 }
 
 static bool batch_is_done(void *context) {
@@ -183,23 +216,23 @@ enum status service_run(struct encoder_runner *runner, struct member *member, st
     struct service s = {.runner = runner, .member = member, .totals = PB__LOAD__INIT};
     enum status status = ST_OK;
     while (status == ST_OK) {
-        if (s.n_launched && batch_is_done(&s)) {
+        if (s.n_flights && batch_is_done(&s)) {
             status = finish_oldest(&s, err);
             continue;
         }
-        bool can_launch = s.n_launched < MIN(s.n_batches, BATCHES_IN_FLIGHT);
+        struct batch *next = next_batch(&s);
         bool can_leave = s.n_batches == 0 && member_draining(member);
         struct link_event *event =
-            member_next_unless(member, can_launch || can_leave ? 0 : MAILBOX_FOREVER,
-                               s.n_launched ? batch_is_done : NULL, &s);
+            member_next_unless(member, next || can_leave ? 0 : MAILBOX_FOREVER,
+                               s.n_flights ? batch_is_done : NULL, &s);
         if (event)
             take_event(&s, event);
-        else if (can_launch)
-            launch_next(&s);
+        else if (next)
+            launch(&s, next);
         else if (can_leave)
             break;
     }
     while (s.n_batches)
-        remove_batch(&s, 0);
+        remove_batch(&s, s.batches[0]);
     return status;
 }

@@ -38,16 +38,19 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
     uint64_t pages = config->kv_pages, bytes;
     if (!pages) {
         TRY(kv_budget(config, facts, &bytes, err));
+        if (!config->max_seqs && facts->slot_bytes)
+            info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(bytes / 2 / facts->slot_bytes, 1));
+        if (info->max_seqs * facts->slot_bytes >= bytes)
+            return error_set(err, ST_NO_MEMORY,
+                             "the recurrent state of %u sequences takes %.0f MiB of the %.0f MiB "
+                             "there are for it and the KV cache; lower --max-num-seqs",
+                             info->max_seqs, mebibytes(info->max_seqs * facts->slot_bytes),
+                             mebibytes(bytes));
+        bytes -= info->max_seqs * facts->slot_bytes;
         pages = MIN(bytes / facts->page_bytes,
                     info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk));
     }
     info->kv_pages = (uint32_t)MIN(pages, (uint64_t)MAX_PAGES);
-    bytes = info->kv_pages * facts->page_bytes;
-    if (facts->is_gpu && bytes > facts->available)
-        return error_set(err, ST_NO_MEMORY,
-                         "the KV cache needs %.0f MiB, but only %.0f MiB of the GPU are free; stop "
-                         "what else uses it, or lower --gpu-memory-utilization",
-                         mebibytes(bytes), mebibytes(facts->available));
 
     info->max_model_len = kv_plan_longest(&info->kv, info->kv_pages, chunk, wanted);
     if (info->max_model_len < MAX(config->max_model_len, 2))
@@ -62,5 +65,11 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
         uint64_t each = kv_plan_pages(&info->kv, MIN(wanted, (uint32_t)SHORT_CHAT_TOKENS), chunk);
         info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(info->kv_pages / each, 1));
     }
+    bytes = info->kv_pages * facts->page_bytes + info->max_seqs * facts->slot_bytes;
+    if (facts->is_gpu && bytes > facts->available)
+        return error_set(err, ST_NO_MEMORY,
+                         "the KV cache needs %.0f MiB, but only %.0f MiB of the GPU are free; stop "
+                         "what else uses it, or lower --gpu-memory-utilization",
+                         mebibytes(bytes), mebibytes(facts->available));
     return ST_OK;
 }

@@ -9,10 +9,12 @@ struct memory_facts {
     uint64_t total, available; /* of the card */
     uint64_t allocated;        /* by this worker so far */
     uint64_t page_bytes;
+    uint64_t slot_bytes;    /* of one sequence's recurrent state */
     uint32_t max_positions; /* the model's own limit */
 };
 
 /* Needs info's kv, max_seqs and max_batched_tokens. Sets kv_pages and max_model_len, and lowers a
- * default max_seqs to what the pages can serve. A failure says which flag would help. */
+ * default max_seqs to what the budget, which pages and recurrent slots share, can serve. A failure
+ * says which flag would help. */
 enum status memory_plan(const struct runner_config *config, const struct memory_facts *facts,
                         struct runner_info *info, struct error *err);

@@ -37,6 +37,7 @@ struct runner {
 
     struct kv_place places[MODEL_MAX_LAYERS];
     struct tensor k_planes[MODEL_MAX_LAYERS], v_planes[MODEL_MAX_LAYERS];
+    struct layer_state recurrent[MODEL_MAX_LAYERS];
     void *tables;
     struct tensor rows, logits, scores;
     struct sampler_state sampler;
@@ -76,7 +77,7 @@ static void queue_step(struct runner *r, struct step_size size) {
     struct step_tables t =
         step_tables_at(r->tables, r->info.kv.n_groups, size.n_tokens, size.n_seqs);
     struct layer_cache caches[MODEL_MAX_LAYERS];
-    for (uint32_t i = 0; i < m->n_layers; i++) {
+    for (uint32_t i = 0; i < m->n_caches; i++) {
         struct kv_place at = r->places[i];
         caches[i] = (struct layer_cache){r->k_planes[at.plane], r->v_planes[at.plane],
                                          t.cache_rows[at.group], t.attention[at.group]};
@@ -84,9 +85,20 @@ static void queue_step(struct runner *r, struct step_size size) {
     d->op->feed(d, &(struct feed_op){t.tokens, t.feeds, size.n_seqs, r->sampler});
     d->op->embed(d, &(struct embed_op){tensor_rows(m->residual, 0, size.n_tokens), m->embeddings,
                                        r->rows, t.tokens, t.row_of});
-    m->run_layers(m, &(struct batch){size.n_tokens, size.n_seqs, size.max_q_len, size.n_single,
-                                     t.positions, t.tail, t.live_tokens,
-                                     &r->results->experts_touched, caches});
+    struct batch batch = {.n_tokens = size.n_tokens,
+                          .positions = t.positions,
+                          .page_table = t.tail,
+                          .recurrent_seqs = t.recurrent,
+                          .live_tokens = t.live_tokens,
+                          .experts_touched = &r->results->experts_touched,
+                          .caches = caches,
+                          .recurrent = r->recurrent};
+    if (size.n_single)
+        batch.runs[batch.n_runs++] = (struct seq_run){0, size.n_single, 1};
+    if (size.n_seqs > size.n_single)
+        batch.runs[batch.n_runs++] =
+            (struct seq_run){size.n_single, size.n_seqs - size.n_single, size.max_q_len};
+    m->run_layers(m, &batch);
     if (size.n_samples)
         queue_samples(r, &t, size.n_samples);
 }
@@ -187,17 +199,21 @@ static void reserve_scratch(struct runner *r, bool keep_logits) {
     }
 }
 
-static enum status reserve_pages(struct runner *r, const struct runner_config *config,
+static enum status reserve_state(struct runner *r, const struct runner_config *config,
                                  struct error *err) {
     struct device *d = r->dev;
     const struct model *m = r->model;
     struct runner_info *info = &r->info;
-    uint32_t planes = kv_plan_layers(m->window, m->n_layers, &info->kv, r->places);
+    uint32_t planes = kv_plan_layers(m->window, m->n_caches, &info->kv, r->places);
     uint32_t width = m->heads.kv * m->heads.dim;
+    uint32_t channels = deltanet_channels(&m->recurrence);
+    size_t state_bytes = sizeof(float) * m->recurrence.v_heads * DELTANET_DIM * DELTANET_DIM;
     struct memory_facts facts = {
         .is_gpu = d->is_gpu,
         .allocated = d->allocated,
         .page_bytes = dtype_size(d->act) * 2 * planes * KV_PAGE_TOKENS * width,
+        .slot_bytes =
+            m->n_recurrent * (state_bytes + dtype_size(d->act) * DELTANET_TAPS * channels),
         .max_positions = m->max_positions,
     };
     if (d->op->memory)
@@ -208,16 +224,21 @@ static enum status reserve_pages(struct runner *r, const struct runner_config *c
         r->k_planes[p] = device_tensor(d, d->act, info->kv_pages * KV_PAGE_TOKENS, width);
         r->v_planes[p] = device_tensor(d, d->act, info->kv_pages * KV_PAGE_TOKENS, width);
     }
+    for (uint32_t i = 0; i < m->n_recurrent; i++) {
+        r->recurrent[i].states = device_alloc(d, info->max_seqs * state_bytes);
+        r->recurrent[i].recent = device_tensor(d, d->act, info->max_seqs * DELTANET_TAPS, channels);
+    }
     size_t bytes = step_tables_capacity(info->kv.n_groups, info->max_batched_tokens, widest_step(r),
                                         info->kv_pages);
     r->tables = device_alloc(d, bytes);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         r->flights[i].tables = device_alloc_host(d, bytes);
     TRY(device_status(d, err));
-    log_info("memory on %s: %.0f MiB of weights and scratch, %.0f MiB in %u KV pages; up to %u "
-             "sequences of %u tokens, %u tokens a step",
+    log_info("memory on %s: %.0f MiB of weights and scratch, %.0f MiB in %u KV pages, %.0f MiB of "
+             "recurrent state; up to %u sequences of %u tokens, %u tokens a step",
              d->name, mebibytes(facts.allocated), mebibytes(info->kv_pages * facts.page_bytes),
-             info->kv_pages, info->max_seqs, info->max_model_len, info->max_batched_tokens);
+             info->kv_pages, mebibytes(info->max_seqs * facts.slot_bytes), info->max_seqs,
+             info->max_model_len, info->max_batched_tokens);
     return ST_OK;
 }
 
@@ -259,9 +280,10 @@ static enum status start(struct runner *r, const struct checkpoint *ckpt,
         return err->code;
     info->vocab_size = r->model->vocab;
     info->hidden = r->model->hidden;
+    info->max_positions = r->model->max_positions;
     reserve_scratch(r, config->keep_logits);
     TRY(device_status(r->dev, err));
-    TRY(reserve_pages(r, config, err));
+    TRY(reserve_state(r, config, err));
     return gpu ? warm_up(r, !device->enforce_eager, err) : ST_OK;
 }
 

@@ -22,7 +22,7 @@ struct runner_config {
  * max_batched_tokens, if pages behind a window are given back before each step is planned. */
 struct runner_info {
     const char *device;
-    uint32_t vocab_size, hidden;
+    uint32_t vocab_size, hidden, max_positions;
     uint32_t max_model_len, max_seqs, max_batched_tokens, kv_pages;
     struct kv_layout kv;
 };

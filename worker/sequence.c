@@ -58,6 +58,15 @@ static enum status check_sampling(const Pb__Sampling *s, uint32_t vocab_size, st
     return check_biases(s, vocab_size, err);
 }
 
+static enum status check_positions(const Pb__Submit *submit, uint32_t limit, struct error *err) {
+    if (submit->n_positions && submit->n_positions != (size_t)POSITION_PLANES * submit->prompt_len)
+        return error_set(err, ST_INVALID, "%zu positions are not three for each of %u tokens",
+                         submit->n_positions, submit->prompt_len);
+    for (size_t i = 0; i < submit->n_positions; i++)
+        TRY(check_range("one of positions", submit->positions[i], 0, limit - 1, err));
+    return ST_OK;
+}
+
 enum status seq_check(const Pb__Submit *submit, const struct runner_info *model,
                       struct error *err) {
     double n_tokens = (double)submit->n_tokens;
@@ -72,6 +81,7 @@ enum status seq_check(const Pb__Submit *submit, const struct runner_info *model,
     TRY(check_ids("tokens", submit->tokens, submit->n_tokens, model->vocab_size, err));
     TRY(check_ids("stop_tokens", submit->stop_tokens, submit->n_stop_tokens, model->vocab_size,
                   err));
+    TRY(check_positions(submit, model->max_positions, err));
     TRY(check_sampling(submit->sampling, model->vocab_size, err));
     return spans_check(submit, err);
 }
@@ -121,6 +131,10 @@ struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct ru
     memcpy(seq->tokens, submit->tokens, seq->n_tokens * sizeof *seq->tokens);
     for (uint32_t i = 0; i < seq->n_stop_tokens; i++)
         seq->stop_tokens[i] = submit->stop_tokens[i];
+    if (submit->n_positions)
+        seq->positions = xmemdup(submit->positions, seq->n_prompt * sizeof *seq->positions);
+    for (size_t i = 0; i < submit->n_positions; i++)
+        seq->next_position = MAX(seq->next_position, submit->positions[i] + 1);
     copy_biases(seq, s);
     spans_init(&seq->spans, submit, budget);
     kv_holding_init(kv, &seq->kv, seq->max_len);
@@ -132,6 +146,7 @@ void seq_free(struct seq *seq, struct kv_ledger *kv) {
     spans_fini(&seq->spans);
     free(seq->early_biases);
     free(seq->biases);
+    free(seq->positions);
     free(seq->tokens);
     free(seq);
 }
@@ -153,6 +168,8 @@ struct step_seq seq_step(const struct seq *seq) {
                              .n_new = seq->n_planned,
                              .n_prompt = seq->n_prompt,
                              .tokens = seq->n_pending ? NULL : seq->tokens + seq->n_cached,
+                             .positions = seq->positions,
+                             .next_position = seq->next_position,
                              .sample = seq->n_cached + seq->n_planned == seq_length(seq),
                              .sampling = &seq->sampling,
                              .biases = early ? seq->early_biases : seq->biases,

@@ -21,6 +21,8 @@ struct seq {
     int32_t priority;
 
     int32_t *tokens;
+    struct position *positions; /* of the prompt, or NULL */
+    uint32_t next_position;
     uint32_t n_prompt;
     uint32_t n_tokens;  /* known to the host */
     uint32_t n_pending; /* more, which steps in flight will sample */

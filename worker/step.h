@@ -7,6 +7,7 @@
 
 #include "lib/base/dtype.h"
 #include "lib/compute/limits.h"
+#include "lib/compute/position.h"
 #include "lib/compute/sampling.h"
 
 enum {
@@ -24,13 +25,17 @@ struct kv_layout {
 };
 
 struct step_seq {
-    uint32_t slot;     /* below max_seqs, and the sequence's own from its step with n_past 0 on */
+    uint32_t
+        slot; /* below max_seqs, and with its recurrent state the sequence's own from n_past 0 on */
     uint32_t n_past;   /* tokens cached by earlier steps, those in flight included */
     uint32_t n_new;    /* at least 1 */
     uint32_t n_prompt; /* tokens at this index or later were generated */
     /* n_new ids, or NULL (with n_new 1) for the token last sampled in this slot, which the host
      * may not have seen yet. */
     const int32_t *tokens;
+    /* Of the whole prompt, or NULL for each token's index. Token n_prompt is at next_position. */
+    const struct position *positions;
+    uint32_t next_position;
     /* pages[g][i / KV_PAGE_TOKENS] holds token i. Read only for tokens that this step writes or
      * attends to, so entries behind a window may be stale. */
     const uint32_t *pages[KV_MAX_GROUPS];

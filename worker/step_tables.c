@@ -23,6 +23,7 @@ struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_toke
         t.cache_rows[g] = carve(&at, n_tokens, sizeof *t.cache_rows[g]);
         t.attention[g] = carve(&at, n_seqs, sizeof *t.attention[g]);
     }
+    t.recurrent = carve(&at, n_seqs, sizeof *t.recurrent);
     t.feeds = carve(&at, n_seqs, sizeof *t.feeds);
     t.samples = carve(&at, n_seqs, sizeof *t.samples);
     t.sample_tokens = carve(&at, n_seqs, sizeof *t.sample_tokens);
@@ -32,22 +33,24 @@ struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_toke
 
 size_t step_tables_capacity(uint32_t n_groups, uint32_t max_tokens, uint32_t max_seqs,
                             uint32_t pages) {
-    size_t token = (3 + n_groups) * sizeof(int32_t);
-    size_t seq = n_groups * sizeof(struct attention_seq) + sizeof(struct feed_seq) +
-                 sizeof(struct sample_row) + sizeof(int32_t) +
+    size_t token = (2 + n_groups) * sizeof(int32_t) + sizeof(struct position);
+    size_t seq = n_groups * sizeof(struct attention_seq) + sizeof(struct deltanet_seq) +
+                 sizeof(struct feed_seq) + sizeof(struct sample_row) + sizeof(int32_t) +
                  STEP_MAX_BIASES * sizeof(struct token_bias);
-    size_t gaps = (8 + 2 * (size_t)n_groups) * ALIGNMENT;
+    size_t gaps = (9 + 2 * (size_t)n_groups) * ALIGNMENT;
     return max_tokens * token + max_seqs * seq + pages * sizeof(uint32_t) + gaps;
 }
 
 static void fill_padding(const struct step_tables *t, uint32_t n_groups) {
     for (uint32_t i = 0; i < t->n_tokens; i++) {
-        t->tokens[i] = t->positions[i] = 0;
+        t->tokens[i] = 0;
+        t->positions[i] = (struct position){0};
         t->row_of[i] = -1;
         for (uint32_t g = 0; g < n_groups; g++)
             t->cache_rows[g][i] = -1;
     }
     for (uint32_t s = 0; s < t->n_seqs; s++) {
+        t->recurrent[s] = (struct deltanet_seq){0};
         t->feeds[s] = (struct feed_seq){0};
         t->samples[s] = (struct sample_row){.slot = -1};
         t->sample_tokens[s] = 0;
@@ -56,11 +59,18 @@ static void fill_padding(const struct step_tables *t, uint32_t n_groups) {
     }
 }
 
+static struct position position_of(const struct step_seq *seq, uint32_t index) {
+    if (seq->positions && index < seq->n_prompt)
+        return seq->positions[index];
+    uint32_t p = seq->positions ? seq->next_position + index - seq->n_prompt : index;
+    return (struct position){{p, p, p}};
+}
+
 static struct feed_seq fill_tokens(const struct step_tables *t, const struct step_seq *seq,
                                    uint32_t start) {
     for (uint32_t i = 0; i < seq->n_new; i++) {
         t->tokens[start + i] = seq->tokens ? seq->tokens[i] : TOKEN_LAST_SAMPLED;
-        t->positions[start + i] = (int32_t)(seq->n_past + i);
+        t->positions[start + i] = position_of(seq, seq->n_past + i);
     }
     return (struct feed_seq){
         .slot = seq->slot,
@@ -108,6 +118,7 @@ size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
     uint32_t start = 0, words = 0;
     for (uint32_t s = 0; s < step->n_seqs; s++) {
         const struct step_seq *seq = &step->seqs[s];
+        t->recurrent[s] = (struct deltanet_seq){seq->slot, start, seq->n_new, seq->n_past};
         t->feeds[s] = fill_tokens(t, seq, start);
         for (uint32_t g = 0; g < kv->n_groups; g++)
             t->attention[g][s] = fill_pages(t, seq, start, g, kv->window[g], &words);

@@ -10,9 +10,11 @@
 struct step_tables {
     uint32_t n_tokens, n_seqs; /* padding included */
     uint32_t *live_tokens;
-    int32_t *tokens, *row_of, *positions;
+    int32_t *tokens, *row_of;
+    struct position *positions;
     int32_t *cache_rows[KV_MAX_GROUPS];
     struct attention_seq *attention[KV_MAX_GROUPS];
+    struct deltanet_seq *recurrent;
     struct feed_seq *feeds;
     struct sample_row *samples;
     int32_t *sample_tokens; /* the token whose output each sample reads */

@@ -3,11 +3,7 @@
 
 #include <stdint.h>
 
-#ifdef __CUDACC__
-#define HOST_AND_DEVICE __host__ __device__
-#else
-#define HOST_AND_DEVICE
-#endif
+#include "lib/base/macros.h"
 
 /* The value at `index` of the stream `seed`, with no state. */
 static inline HOST_AND_DEVICE uint64_t rng_at(uint64_t seed, uint64_t index) {

@@ -1,5 +1,6 @@
 #include "lib/checkpoint/settings.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "lib/base/buf.h"
@@ -15,8 +16,8 @@ uint32_t setting_width(const struct fields *f, const char *key, uint32_t max, ui
     return width;
 }
 
-int setting_choice(const struct fields *f, const char *key, const char *const *choices) {
-    const char *value = fields_string(f, key, choices[0]);
+static int choose(const struct fields *f, const char *key, const char *value,
+                  const char *const *choices) {
     for (int i = 0; choices[i]; i++)
         if (strcmp(value, choices[i]) == 0)
             return i;
@@ -26,6 +27,21 @@ int setting_choice(const struct fields *f, const char *key, const char *const *c
     fields_fail(f, key, "is '%s', which is not supported (supported: %s)", value, list.data);
     buf_free(&list);
     return 0;
+}
+
+int setting_choice(const struct fields *f, const char *key, const char *const *choices) {
+    return choose(f, key, fields_string(f, key, choices[0]), choices);
+}
+
+int setting_entry(const struct fields *f, const char *key, uint32_t index,
+                  const char *const *choices, int fallback) {
+    const json_t *list = fields_array(f, key);
+    if (!list)
+        return fallback;
+    const char *value = json_string_value(json_array_get(list, index));
+    char name[64];
+    snprintf(name, sizeof name, "%s[%u]", key, index);
+    return choose(f, name, value ? value : "", choices);
 }
 
 void setting_only(const struct fields *f, const char *key, const char *supported) {

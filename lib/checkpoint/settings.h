@@ -12,6 +12,9 @@ uint32_t setting_count(const struct fields *f, const char *key, uint32_t max, ui
 uint32_t setting_width(const struct fields *f, const char *key, uint32_t max, uint32_t fallback);
 /* The index of the value among `choices`, which end with NULL. The first is the default. */
 int setting_choice(const struct fields *f, const char *key, const char *const *choices);
+/* The same for one entry of a list, with `fallback` if there is no list. */
+int setting_entry(const struct fields *f, const char *key, uint32_t index,
+                  const char *const *choices, int fallback);
 /* Refuses any other value than this one. */
 void setting_only(const struct fields *f, const char *key, const char *supported);
 /* Refuses the setting if it is true. */

@@ -8,23 +8,39 @@
 #include <stdbool.h>
 
 #include "lib/base/error.h"
+#include "lib/base/macros.h"
+#include "lib/compute/position.h"
 #include "lib/compute/sampling.h"
 #include "lib/compute/tensor.h"
 
-/* y[i] = table[ids[i]], or rows[row_of[i]] where row_of is given and not negative. */
+/* y[i] = table[ids[i]], or rows[row_of[i]] where that is not negative. */
 struct embed_op {
-    struct tensor y; /* act or F32 */
+    struct tensor y; /* F32 */
     struct tensor table, rows;
     const int32_t *ids, *row_of;
 };
 
-/* Cuts n tiles of 8-bit RGB into square patches, row by row, dropping any partial ones. A row of
- * y is a patch as (channel, y, x), each value (pixel - mean) / std, and then zeros. */
+struct patch {
+    uint32_t offset, pitch; /* in bytes: of its first pixel, and between its rows of pixels */
+    float table_y, table_x; /* its place in the position table, from 0 to side - 1 */
+};
+
+/* A row of `values` is a square of 8-bit RGB as (channel, frame, y, x), the same in every frame,
+ * each value (pixel - mean) / std, and then zeros. The same row of `places` is the position table
+ * at the patch's place, interpolated bilinearly. */
 struct patchify_op {
-    struct tensor y;
+    struct tensor values, places;
     const uint8_t *pixels;
-    uint32_t n, width, height, patch;
+    const struct patch *patches;
+    uint32_t size, frames;
     float mean[3], std[3];
+    struct tensor table; /* [side * side, places.cols] */
+    uint32_t side;
+};
+
+/* y[i] is the mean of the i-th run of x.rows / y.rows rows of x. */
+struct pool_op {
+    struct tensor y, x;
 };
 
 enum norm_kind { NORM_RMS, NORM_LAYER };
@@ -45,6 +61,7 @@ struct norm_op {
 enum activation {
     ACT_NONE,
     ACT_GELU_TANH,
+    ACT_GELU,
     ACT_SWIGLU,           /* w has 2 * y.cols rows: silu(first half) * second half */
     ACT_SWIGLU_GATE_LAST, /* first half * silu(second half) */
 };
@@ -65,24 +82,36 @@ struct linear_op {
 };
 
 enum rope_style {
-    ROPE_NONE,
-    ROPE_HALVES, /* rotates value i with i + head_dim / 2 */
+    ROPE_HALVES, /* rotates value i with i + pairs */
     ROPE_PAIRS,  /* rotates value 2i with 2i + 1 */
+};
+
+struct rotation {
+    float frequency;
+    uint32_t plane; /* of the position that it follows */
+};
+
+/* Rotates the first 2 * pairs values of a head, which may be none. */
+struct rope {
+    enum rope_style style;
+    uint32_t pairs;
+    const struct rotation *rotations;
 };
 
 struct heads {
     uint32_t q, kv, dim;
 };
 
-/* Rotates the queries in place, and writes the rotated keys and the values to the cache. */
+/* Normalises each query and key head if there are gains, and rotates them. Queries stay in place;
+ * keys and values go to the cache, or without one stay too. */
 struct rope_store_op {
     struct tensor qkv; /* a row is all queries, all keys, all values */
     struct tensor k_cache, v_cache;
     struct heads heads;
-    enum rope_style style;
-    const float *frequencies; /* heads.dim / 2 */
-    const int32_t *positions;
-    const int32_t *cache_rows; /* negative: a padding row, left alone */
+    struct rope rope;
+    struct norm q_norm, k_norm; /* NORM_RMS with no bias */
+    const struct position *positions;
+    const int32_t *cache_rows; /* with a cache; negative: a padding row, left alone */
 };
 
 struct attention_seq {
@@ -99,7 +128,47 @@ struct attention_op {
     uint32_t n_seqs, max_q_len;
     const uint32_t *page_table; /* NULL: a sequence's keys and values start at row q_start */
     bool causal;
-    uint32_t window; /* with causal: tokens seen, the query's own included; 0 is all */
+    /* 0 is no limit. Causal: the tokens seen, the query's own included. Otherwise a sequence falls
+     * into runs of this many tokens, and each sees only itself. */
+    uint32_t window;
+    struct tensor gate; /* optional, shaped like y, which is multiplied by its sigmoid */
+};
+
+enum { DELTANET_DIM = 128, DELTANET_TAPS = 4 };
+
+/* Gated DeltaNet. Its channels are all queries, all keys and all values, in heads of DELTANET_DIM;
+ * value head h reads key head h / (v_heads / k_heads). The tensors are F32. */
+struct deltanet {
+    uint32_t k_heads, v_heads;
+    struct tensor taps;           /* [channels, DELTANET_TAPS] as one row, oldest first */
+    struct tensor a_log, dt_bias; /* one for each value head */
+    struct norm norm;             /* NORM_RMS over one head */
+};
+
+static inline HOST_AND_DEVICE uint32_t deltanet_channels(const struct deltanet *net) {
+    return (2 * net->k_heads + net->v_heads) * DELTANET_DIM;
+}
+
+struct deltanet_seq {
+    uint32_t slot, start, n; /* rows [start, start + n); n is 0 for padding */
+    uint32_t n_past;         /* with 0, whatever the slot holds is forgotten */
+};
+
+/* The channels of x pass through a causal convolution and SiLU; q and k are scaled to length 1, and
+ * q by DELTANET_DIM^-1/2. Then, for each token and value head, with beta = sigmoid(b):
+ *     S *= exp(-exp(a_log) * softplus(a + dt_bias));  S += beta (v - S k) k^T
+ *     y = norm(S q) * silu(z) */
+struct deltanet_op {
+    struct tensor y; /* [rows, v_heads * DELTANET_DIM] */
+    struct tensor x; /* a row is the channels, then z for each value, then b and a for each head */
+    struct deltanet net;
+    float *states; /* [slots, v_heads, DELTANET_DIM values, DELTANET_DIM keys] */
+    /* Row slot * DELTANET_TAPS + i % DELTANET_TAPS keeps the channels of a sequence's token i, so
+     * that writing the newest never disturbs the three that others still read. */
+    struct tensor recent;
+    const struct deltanet_seq *seqs;
+    uint32_t n_seqs, max_len;
+    void *scratch; /* deltanet_scratch bytes */
 };
 
 enum routing {
@@ -108,9 +177,12 @@ enum routing {
     ROUTE_SIGMOID_NORMALISED,
 };
 
+/* With `shared`, one more expert follows the others in each tensor. Every row takes it, weighted by
+ * the sigmoid of its own logit. */
 struct experts {
     uint32_t count, active, width;
     enum routing routing;
+    bool shared;
     struct tensor router;  /* [count, hidden] */
     struct tensor gate_up; /* [count * 2 * width, hidden]: each expert's gate, then its up */
     struct tensor down;    /* [count * hidden, width] */
@@ -122,7 +194,7 @@ struct experts_op {
     struct experts experts;
     float scale;
     const uint32_t *live_rows; /* rows from this count on are padding, left alone */
-    uint32_t *touched;         /* grows by the number of distinct experts used */
+    uint32_t *touched;         /* grows by the number of distinct routed experts used */
     void *scratch;             /* experts_scratch bytes */
 };
 
@@ -194,15 +266,18 @@ struct ops {
 
     bool (*takes_head_dim)(uint32_t dim);
     size_t (*experts_scratch)(const struct experts *experts, uint32_t max_rows);
+    size_t (*deltanet_scratch)(const struct deltanet *net, uint32_t max_rows);
 
     /* Dense tensors only: seeded values, uniform with this mean and deviation. */
     void (*fill_random)(struct device *d, struct tensor t, uint64_t seed, float mean, float std);
     void (*embed)(struct device *d, const struct embed_op *op);
     void (*patchify)(struct device *d, const struct patchify_op *op);
+    void (*pool)(struct device *d, const struct pool_op *op);
     void (*norm)(struct device *d, const struct norm_op *op);
     void (*linear)(struct device *d, const struct linear_op *op);
     void (*rope_store)(struct device *d, const struct rope_store_op *op);
     void (*attention)(struct device *d, const struct attention_op *op);
+    void (*deltanet)(struct device *d, const struct deltanet_op *op);
     void (*experts)(struct device *d, const struct experts_op *op);
     void (*feed)(struct device *d, const struct feed_op *op);
     void (*sample)(struct device *d, const struct sample_op *op);

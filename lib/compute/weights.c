@@ -8,7 +8,6 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
-#include "lib/checkpoint/safetensors.h"
 
 enum { NAME_LEN = 256, BOUNCE_BYTES = 4 << 20 };
 
@@ -97,11 +96,23 @@ static struct name shape_text(const struct shape *shape) {
     return out;
 }
 
-/* Converts and pads through a small buffer, unless the stored bytes are already what `to` holds. */
-static void copy(struct device *d, struct tensor to, const struct stored_tensor *from) {
+struct part {
+    struct tensor to;
+    struct cut cut;
+    float mean, std; /* of dummy values */
+    float offset;    /* added to stored values; only for an F32 vector */
+    bool may_be_longer;
+};
+
+/* Converts and pads through a small buffer, unless the stored bytes are already what is wanted. */
+static void copy(struct device *d, const struct part *p, const struct stored_tensor *stored) {
+    struct tensor to = p->to, from = {(void *)stored->data, stored->type, .stride = p->cut.cols};
+    from = tensor_cols(tensor_rows(from, (uint32_t)p->cut.first_row, to.rows),
+                       (uint32_t)p->cut.first_col, to.cols);
     size_t row_bytes = to.cols * dtype_size(to.type);
-    if (to.type == from->type && (to.cols == to.stride || to.rows == 1)) {
-        d->op->upload(d, to.data, from->data, to.rows * row_bytes);
+    bool dense = to.rows == 1 || (to.cols == to.stride && to.cols == from.stride);
+    if (to.type == from.type && dense && p->offset == 0) {
+        d->op->upload(d, to.data, from.data, to.rows * row_bytes);
         return;
     }
     struct tensor bounce = to;
@@ -110,9 +121,10 @@ static void copy(struct device *d, struct tensor to, const struct stored_tensor 
     for (uint32_t first = 0; first < to.rows; first += bounce.rows) {
         uint32_t n = MIN(bounce.rows, to.rows - first);
         for (size_t r = 0; r < n; r++)
-            dtype_convert(tensor_row(bounce, r), to.type,
-                          from->data + (first + r) * to.cols * dtype_size(from->type), from->type,
+            dtype_convert(tensor_row(bounce, r), to.type, tensor_row(from, first + r), from.type,
                           to.cols);
+        for (size_t c = 0; p->offset != 0 && c < to.cols; c++)
+            ((float *)bounce.data)[c] += p->offset;
         size_t bytes = to.rows == 1 ? row_bytes : tensor_bytes(tensor_rows(to, first, n));
         d->op->upload(d, tensor_row(to, first), bounce.data, bytes);
     }
@@ -126,24 +138,32 @@ static uint64_t name_seed(const char *name) {
     return seed;
 }
 
-/* `mean` and `std` are those of the dummy values. */
-static void fill(struct weights *w, const char *name, struct tensor to, struct shape shape,
-                 float mean, float std) {
-    if (!to.data || w->error.code != ST_OK)
+static bool has_shape(const struct stored_tensor *stored, const struct part *p) {
+    struct shape shape = stored->shape;
+    if (p->may_be_longer)
+        shape.dims[0] = MIN(shape.dims[0], p->cut.shape.dims[0]);
+    return shape.rank == p->cut.shape.rank &&
+           memcmp(shape.dims, p->cut.shape.dims, sizeof shape.dims) == 0;
+}
+
+static void fill(struct weights *w, const char *name, struct part p) {
+    struct tensor to = p.to;
+    if (!to.data || !to.rows || w->error.code != ST_OK)
         return;
     struct name full = full_name(w, name);
     if (!w->files) {
-        struct tensor dense = to.rows == 1 ? tensor_reshape(to, 1, to.cols)
-                                           : tensor_reshape(to, to.rows, (uint32_t)to.stride);
-        w->dev->op->fill_random(w->dev, dense, name_seed(full.text), mean, std);
+        struct tensor dense =
+            tensor_reshape(to, to.rows, to.rows == 1 ? to.cols : (uint32_t)to.stride);
+        uint64_t seed =
+            rng_at(name_seed(full.text), p.cut.first_row * p.cut.cols + p.cut.first_col);
+        w->dev->op->fill_random(w->dev, dense, seed, p.mean, p.std);
         return;
     }
     struct stored_tensor *stored = find(w, name);
     if (!stored) {
         error_set(&w->error, ST_INVALID, "tensor %s is missing from the checkpoint", full.text);
-    } else if (stored->shape.rank != shape.rank ||
-               memcmp(stored->shape.dims, shape.dims, sizeof shape.dims) != 0) {
-        struct name has = shape_text(&stored->shape), wanted = shape_text(&shape);
+    } else if (!has_shape(stored, &p)) {
+        struct name has = shape_text(&stored->shape), wanted = shape_text(&p.cut.shape);
         error_set(&w->error, ST_INVALID, "tensor %s has shape %s, but config.json implies %s",
                   full.text, has.text, wanted.text);
     } else if (!stored->data) {
@@ -151,8 +171,21 @@ static void fill(struct weights *w, const char *name, struct tensor to, struct s
                   full.text, stored->type_name);
     } else {
         stored->used = true;
-        copy(w->dev, to, stored);
+        copy(w->dev, &p, stored);
     }
+}
+
+/* Dummy values that keep the size of what they multiply. */
+static struct part scaled_part(struct tensor to, struct cut cut) {
+    return (struct part){to, cut, .std = 1 / sqrtf((float)cut.cols)};
+}
+
+static struct part matrix_part(struct tensor to) {
+    return scaled_part(to, (struct cut){{2, {to.rows, to.cols}}, .cols = to.cols});
+}
+
+static struct part vector_part(struct tensor to, float mean) {
+    return (struct part){to, {{1, {to.cols}}, .cols = to.cols}, .mean = mean, .std = 0.02F};
 }
 
 static struct tensor room(struct weights *w, enum dtype type, uint32_t rows, uint32_t cols) {
@@ -168,12 +201,20 @@ struct tensor weights_room(struct weights *w, const char *like, uint32_t rows, u
     return room(w, wide ? DTYPE_F32 : DTYPE_BF16, rows, cols);
 }
 
+struct tensor weights_bias_room(struct weights *w, uint32_t n) {
+    return room(w, w->dev->act, 1, n);
+}
+
+void weights_fill_cut(struct weights *w, const char *name, struct tensor part, struct cut cut) {
+    fill(w, name, scaled_part(part, cut));
+}
+
 void weights_fill_matrix(struct weights *w, const char *name, struct tensor part) {
-    fill(w, name, part, (struct shape){2, {part.rows, part.cols}}, 0, 1 / sqrtf((float)part.cols));
+    fill(w, name, matrix_part(part));
 }
 
 void weights_fill_bias(struct weights *w, const char *name, struct tensor part) {
-    fill(w, name, part, (struct shape){1, {part.cols}}, 0, 0.02F);
+    fill(w, name, vector_part(part, 0));
 }
 
 struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows, uint32_t cols) {
@@ -182,28 +223,42 @@ struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows,
     return t;
 }
 
-struct tensor weights_patch_matrix(struct weights *w, const char *name, uint32_t rows,
-                                   uint32_t patch) {
-    struct tensor t = weights_room(w, name, rows, 3 * patch * patch);
-    fill(w, name, t, (struct shape){4, {rows, 3, patch, patch}}, 0, 1 / sqrtf((float)t.cols));
+struct tensor weights_first_rows(struct weights *w, const char *name, uint32_t rows,
+                                 uint32_t cols) {
+    struct part p = matrix_part(weights_room(w, name, rows, cols));
+    p.may_be_longer = true;
+    fill(w, name, p);
+    return p.to;
+}
+
+struct tensor weights_convolution(struct weights *w, const char *name, struct shape shape) {
+    uint64_t cols = 1;
+    for (uint32_t i = 1; i < shape.rank; i++)
+        cols *= shape.dims[i];
+    struct tensor t = weights_room(w, name, (uint32_t)shape.dims[0], (uint32_t)cols);
+    weights_fill_cut(w, name, t, (struct cut){shape, .cols = cols});
     t.cols = ROUND_UP(t.cols, 8);
     return t;
 }
 
-struct tensor weights_bias_room(struct weights *w, uint32_t n) {
-    return room(w, w->dev->act, 1, n);
+static struct tensor norm_vector(struct weights *w, const char *name, const char *suffix,
+                                 uint32_t n, float mean, float offset) {
+    char full[NAME_LEN / 2];
+    snprintf(full, sizeof full, "%s.%s", name, suffix);
+    struct part p = vector_part(room(w, DTYPE_F32, 1, n), mean);
+    p.offset = offset;
+    fill(w, full, p);
+    return p.to;
 }
 
 struct norm weights_norm(struct weights *w, const char *name, uint32_t n, enum norm_kind kind,
                          float eps, bool bias) {
-    struct norm norm = {.kind = kind, .eps = eps, .gain = room(w, DTYPE_F32, 1, n)};
-    char part[NAME_LEN / 2];
-    snprintf(part, sizeof part, "%s.weight", name);
-    fill(w, part, norm.gain, (struct shape){1, {n}}, 1, 0.02F);
-    if (bias) {
-        norm.bias = room(w, DTYPE_F32, 1, n);
-        snprintf(part, sizeof part, "%s.bias", name);
-        weights_fill_bias(w, part, norm.bias);
-    }
+    struct norm norm = {.kind = kind, .eps = eps, .gain = norm_vector(w, name, "weight", n, 1, 0)};
+    if (bias)
+        norm.bias = norm_vector(w, name, "bias", n, 0, 0);
     return norm;
+}
+
+struct norm weights_centred_norm(struct weights *w, const char *name, uint32_t n, float eps) {
+    return (struct norm){NORM_RMS, eps, .gain = norm_vector(w, name, "weight", n, 1, 1)};
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "lib/checkpoint/checkpoint.h"
+#include "lib/checkpoint/safetensors.h"
 #include "lib/compute/device.h"
 
 struct weights;
@@ -22,12 +23,15 @@ bool weights_has(const struct weights *w, const char *name);
 void weights_skip(struct weights *w, const char *start);
 
 struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
-/* A convolution's [rows, 3, patch, patch] as a matrix, padded with zeros to a multiple of 8. */
-struct tensor weights_patch_matrix(struct weights *w, const char *name, uint32_t rows,
-                                   uint32_t patch);
+/* A vocabulary's matrix, which may be stored with more rows. */
+struct tensor weights_first_rows(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
+/* A convolution as a matrix with a row for each output, padded with zeros to a multiple of 8. */
+struct tensor weights_convolution(struct weights *w, const char *name, struct shape shape);
 /* Reads "<name>.weight", and "<name>.bias" if asked. */
 struct norm weights_norm(struct weights *w, const char *name, uint32_t n, enum norm_kind kind,
                          float eps, bool bias);
+/* An RMS norm whose gain is stored less one. */
+struct norm weights_centred_norm(struct weights *w, const char *name, uint32_t n, float eps);
 
 /* For tensors that are joined at load: room in the type that suits `like`, to be filled by parts.
  */
@@ -35,3 +39,11 @@ struct tensor weights_room(struct weights *w, const char *like, uint32_t rows, u
 struct tensor weights_bias_room(struct weights *w, uint32_t n);
 void weights_fill_matrix(struct weights *w, const char *name, struct tensor part);
 void weights_fill_bias(struct weights *w, const char *name, struct tensor part);
+
+/* Where a part lies in a stored tensor, which is seen as a matrix `cols` wide. */
+struct cut {
+    struct shape shape;
+    uint64_t cols, first_row, first_col;
+};
+
+void weights_fill_cut(struct weights *w, const char *name, struct tensor part, struct cut cut);

@@ -12,7 +12,11 @@ unit_test() {
 }
 
 kernels() {
-    "$@" "$(unit_test ops_test)" && "$@" "$(unit_test sample_test)"
+    local failed=0
+    for name in ops rowwise deltanet sample; do
+        "$@" "$(unit_test "${name}_test")" || failed=1
+    done
+    return $failed
 }
 
 run_part() {

@@ -47,26 +47,18 @@ static struct experts read_experts(const struct fields *text) {
     return e;
 }
 
-static bool entry_is(const json_t *list, uint32_t i, const char *name) {
-    const char *entry = json_string_value(json_array_get(list, i));
-    return entry && strcmp(entry, name) == 0;
-}
-
 static void read_layer_kinds(struct model *m, const struct fields *text) {
-    const json_t *kinds = fields_array(text, "layer_types");
-    const json_t *mlps = fields_array(text, "mlp_layer_types");
     uint32_t period = setting_count(text, "sliding_window_pattern", MODEL_MAX_LAYERS, 4);
     uint32_t window = setting_count(text, "sliding_window", 1 << 24, 4096);
     if (fields_int(text, "first_k_dense_replace", 0, MODEL_MAX_LAYERS, 0))
         fields_fail(text, "first_k_dense_replace",
                     "asks for dense layers, which are not supported");
     for (uint32_t i = 0; i < m->n_layers; i++) {
-        bool sliding = kinds ? entry_is(kinds, i, "sliding_attention") : (i + 1) % period != 0;
-        if (kinds && !sliding && !entry_is(kinds, i, "full_attention"))
-            fields_fail(text, "layer_types",
-                        "must make layer %u sliding_attention or full_attention", i);
-        if (mlps && !entry_is(mlps, i, "sparse"))
-            fields_fail(text, "mlp_layer_types", "must make layer %u sparse", i);
+        bool sliding =
+            setting_entry(text, "layer_types", i,
+                          (const char *const[]){"full_attention", "sliding_attention", NULL},
+                          (i + 1) % period != 0);
+        setting_entry(text, "mlp_layer_types", i, (const char *const[]){"sparse", NULL}, 0);
         if (sliding && json_is_null(json_object_get(text->object, "sliding_window")))
             fields_fail(text, "sliding_window", "is null, but layer %u slides", i);
         m->window[i] = sliding ? window : 0;
@@ -74,12 +66,13 @@ static void read_layer_kinds(struct model *m, const struct fields *text) {
 }
 
 struct model *command_a_load(const struct model_source *src) {
-    static const struct decoder_defaults defaults = {.vocab = 256000,
-                                                     .hidden = 8192,
-                                                     .n_layers = 40,
-                                                     .heads = 64,
-                                                     .max_positions = 8192,
-                                                     .head_dim = 128};
+    static const struct decoder_traits traits = {.vocab = 256000,
+                                                 .hidden = 8192,
+                                                 .n_layers = 40,
+                                                 .heads = 64,
+                                                 .max_positions = 8192,
+                                                 .head_dim = 128,
+                                                 .rope = {ROPE_PAIRS, 1, false}};
     struct fields text = fields_child(&src->config, "text_config");
     fields_require(&text, "model_type"); /* left out, it means the dense cohere2 */
     setting_only(&text, "model_type", "cohere2_moe");
@@ -92,7 +85,7 @@ struct model *command_a_load(const struct model_source *src) {
                                      1, 1e-5);
     bool tied = fields_bool(&src->config, "tie_word_embeddings", true);
     struct model base = {.run_layers = run_layers};
-    if (!decoder_configure(&base, src, &text, &defaults))
+    if (!decoder_configure(&base, src, &text, &traits))
         return NULL;
     read_layer_kinds(&base, &text);
     if (text.err->code != ST_OK)
@@ -112,14 +105,13 @@ struct model *command_a_load(const struct model_source *src) {
         struct layer *l = &c->layers[i];
         weights_scope(w, "model.language_model.layers.%u.", i);
         l->norm = weights_norm(w, "input_layernorm", m->hidden, kind, eps, false);
-        l->attention = self_attention_load(m, w, m->window[i] ? ROPE_PAIRS : ROPE_NONE);
+        l->attention = self_attention_load(m, w, m->window[i] ? m->rope : (struct rope){0});
         l->routed = routed;
         experts_load(m, w, &l->routed);
         if (shared)
             l->shared = mlp_load(m, w, "mlp.shared_experts", c->shared_width);
     }
-    c->experts_scratch =
-        device_alloc(m->dev, m->dev->op->experts_scratch(&c->layers[0].routed, src->max_tokens));
+    c->experts_scratch = experts_scratch_new(m, &c->layers[0].routed);
     weights_scope(w, "model.language_model.");
     m->final_norm = weights_norm(w, "norm", m->hidden, kind, eps, false);
     /* logit_scale is not read: transformers' vision model never applies it. */

@@ -3,23 +3,28 @@
 #include <stdio.h>
 
 #include "lib/checkpoint/settings.h"
-#include "worker/models/rope.h"
 
 enum { MAX_HEADS = 1024, MAX_HEAD_DIM = 256, MAX_VOCAB = 1 << 22, MAX_POSITIONS = 1 << 24 };
 
+/* Queries, keys, values, and then any gates. */
+static uint32_t projected_width(const struct model *m) {
+    return ((m->gated ? 2 : 1) * m->heads.q + 2 * m->heads.kv) * m->heads.dim;
+}
+
 bool decoder_configure(struct model *m, const struct model_source *src, const struct fields *text,
-                       const struct decoder_defaults *defaults) {
+                       const struct decoder_traits *traits) {
     struct device *d = m->dev = src->dev;
     struct heads *h = &m->heads;
-    m->vocab = setting_count(text, "vocab_size", MAX_VOCAB, defaults->vocab);
-    m->hidden = setting_width(text, "hidden_size", NORM_MAX_COLS, defaults->hidden);
-    m->n_layers = setting_count(text, "num_hidden_layers", MODEL_MAX_LAYERS, defaults->n_layers);
+    m->vocab = setting_count(text, "vocab_size", MAX_VOCAB, traits->vocab);
+    m->hidden = setting_width(text, "hidden_size", NORM_MAX_COLS, traits->hidden);
+    m->n_layers = setting_count(text, "num_hidden_layers", MODEL_MAX_LAYERS, traits->n_layers);
     m->max_positions =
-        setting_count(text, "max_position_embeddings", MAX_POSITIONS, defaults->max_positions);
-    h->q = setting_count(text, "num_attention_heads", MAX_HEADS, defaults->heads);
-    h->kv = setting_count(text, "num_key_value_heads", h->q, h->q);
+        setting_count(text, "max_position_embeddings", MAX_POSITIONS, traits->max_positions);
+    h->q = setting_count(text, "num_attention_heads", MAX_HEADS, traits->heads);
+    h->kv = setting_count(text, "num_key_value_heads", h->q,
+                          traits->kv_heads ? traits->kv_heads : h->q);
     h->dim = setting_width(text, "head_dim", MAX_HEAD_DIM,
-                           defaults->head_dim ? defaults->head_dim : m->hidden / h->q);
+                           traits->head_dim ? traits->head_dim : m->hidden / h->q);
     if (h->q % h->kv || !h->dim)
         fields_fail(text, "num_attention_heads",
                     "must be a multiple of num_key_value_heads, and at most hidden_size");
@@ -28,70 +33,81 @@ bool decoder_configure(struct model *m, const struct model_source *src, const st
     if (text->err->code != ST_OK || device_check_head_dim(d, h->dim, text->err) != ST_OK)
         return false;
 
-    float frequencies[MAX_HEAD_DIM / 2];
-    rope_frequencies(text, h->dim, frequencies);
-    m->frequencies = device_constant(d, frequencies, h->dim / 2 * sizeof(float));
+    m->n_caches = m->n_layers;
+    m->gated = traits->gated;
+    m->rope = rope_load(d, text, h->dim, &traits->rope);
     m->residual = device_tensor(d, DTYPE_F32, src->max_tokens, m->hidden);
     m->normed = device_tensor(d, d->act, src->max_tokens, m->hidden);
-    m->qkv = device_tensor(d, d->act, src->max_tokens, (h->q + 2 * h->kv) * h->dim);
+    m->qkv = device_tensor(d, d->act, src->max_tokens, projected_width(m));
     m->attended = device_tensor(d, d->act, src->max_tokens, h->q * h->dim);
     return text->err->code == ST_OK;
 }
 
 void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied) {
-    m->embeddings = weights_matrix(w, "embed_tokens.weight", m->vocab, m->hidden);
+    m->embeddings = weights_first_rows(w, "embed_tokens.weight", m->vocab, m->hidden);
     weights_scope(w, "%s", "");
     m->head = tied && !weights_has(w, "lm_head.weight")
                   ? m->embeddings
-                  : weights_matrix(w, "lm_head.weight", m->vocab, m->hidden);
+                  : weights_first_rows(w, "lm_head.weight", m->vocab, m->hidden);
+}
+
+/* With gates, q_proj holds each head's queries and then its gates. */
+static void fill_queries(const struct model *m, struct weights *w, struct tensor qkv) {
+    uint32_t dim = m->heads.dim, parts = m->gated ? 2 : 1, width = m->heads.q * dim;
+    struct cut cut = {{2, {(uint64_t)parts * width, m->hidden}}, .cols = m->hidden};
+    for (uint32_t i = 0; i < parts * m->heads.q; i++, cut.first_row += dim) {
+        uint32_t at = (i % parts ? qkv.rows - width : 0) + i / parts * dim;
+        weights_fill_cut(w, "self_attn.q_proj.weight", tensor_rows(qkv, at, dim), cut);
+    }
 }
 
 struct self_attention self_attention_load(const struct model *m, struct weights *w,
-                                          enum rope_style rope) {
+                                          struct rope rope) {
     uint32_t q = m->heads.q * m->heads.dim, kv = m->heads.kv * m->heads.dim;
-    struct tensor qkv = weights_room(w, "self_attn.q_proj.weight", q + 2 * kv, m->hidden);
-    weights_fill_matrix(w, "self_attn.q_proj.weight", tensor_rows(qkv, 0, q));
-    weights_fill_matrix(w, "self_attn.k_proj.weight", tensor_rows(qkv, q, kv));
-    weights_fill_matrix(w, "self_attn.v_proj.weight", tensor_rows(qkv, q + kv, kv));
-    return (struct self_attention){qkv, weights_matrix(w, "self_attn.o_proj.weight", m->hidden, q),
-                                   rope};
+    struct self_attention a = {.rope = rope};
+    a.qkv = weights_room(w, "self_attn.q_proj.weight", projected_width(m), m->hidden);
+    fill_queries(m, w, a.qkv);
+    weights_fill_matrix(w, "self_attn.k_proj.weight", tensor_rows(a.qkv, q, kv));
+    weights_fill_matrix(w, "self_attn.v_proj.weight", tensor_rows(a.qkv, q + kv, kv));
+    a.out = weights_matrix(w, "self_attn.o_proj.weight", m->hidden, q);
+    return a;
 }
 
-static struct tensor live(struct tensor t, const struct batch *b) {
-    return tensor_rows(t, 0, b->n_tokens);
+void residual_add(const struct model *m, const struct batch *b, struct tensor x, struct tensor w,
+                  float scale) {
+    m->dev->op->linear(
+        m->dev,
+        &(struct linear_op){
+            .y = batch_rows(b, m->residual), .x = x, .w = w, .scale = scale, .accumulate = true});
 }
 
-void self_attention_run(const struct model *m, const struct batch *b, uint32_t layer,
+void self_attention_run(const struct model *m, const struct batch *b, uint32_t index,
                         const struct self_attention *a) {
     struct device *d = m->dev;
-    const struct layer_cache *cache = &b->caches[layer];
-    struct tensor qkv = live(m->qkv, b);
+    const struct layer_cache *cache = &b->caches[index];
+    struct tensor qkv = batch_rows(b, m->qkv);
     d->op->linear(d, &(struct linear_op){.y = qkv, .x = m->normed, .w = a->qkv});
     d->op->rope_store(d, &(struct rope_store_op){qkv, cache->k, cache->v, m->heads, a->rope,
-                                                 m->frequencies, b->positions, cache->rows});
-    struct attention_op attention = {
+                                                 a->q_norm, a->k_norm, b->positions, cache->rows});
+    struct attention_op op = {
         .y = m->attended,
         .q = qkv,
         .k = cache->k,
         .v = cache->v,
         .heads = m->heads,
-        .seqs = cache->seqs,
-        .n_seqs = b->n_single,
-        .max_q_len = 1,
         .page_table = b->page_table,
         .causal = true,
-        .window = m->window[layer],
+        .window = m->window[index],
     };
-    if (attention.n_seqs)
-        d->op->attention(d, &attention);
-    attention.seqs += b->n_single;
-    attention.n_seqs = b->n_seqs - b->n_single;
-    attention.max_q_len = b->max_q_len;
-    if (attention.n_seqs)
-        d->op->attention(d, &attention);
-    d->op->linear(
-        d, &(struct linear_op){
-               .y = live(m->residual, b), .x = m->attended, .w = a->out, .accumulate = true});
+    if (m->gated)
+        op.gate = tensor_cols(qkv, qkv.cols - op.y.cols, op.y.cols);
+    for (const struct seq_run *run = b->runs; run < b->runs + b->n_runs; run++) {
+        op.seqs = cache->seqs + run->first;
+        op.n_seqs = run->n;
+        op.max_q_len = run->max_len;
+        d->op->attention(d, &op);
+    }
+    residual_add(m, b, m->attended, a->out, 1);
 }
 
 static void fill_mlp(struct weights *w, const char *name, struct mlp mlp) {
@@ -104,11 +120,9 @@ static void fill_mlp(struct weights *w, const char *name, struct mlp mlp) {
     }
 }
 
-/* Room for `count` MLPs, one under another, in the type of the one called `name`. */
-static struct mlp mlp_room(const struct model *m, struct weights *w, const char *name,
+/* Room for `count` MLPs, one under another, in the type of the tensor called `like`. */
+static struct mlp mlp_room(const struct model *m, struct weights *w, const char *like,
                            uint32_t count, uint32_t width) {
-    char like[96];
-    snprintf(like, sizeof like, "%s.gate_proj.weight", name);
     struct mlp mlp;
     mlp.gate_up = weights_room(w, like, count * 2 * width, m->hidden);
     mlp.down = weights_room(w, like, count * m->hidden, width);
@@ -116,7 +130,9 @@ static struct mlp mlp_room(const struct model *m, struct weights *w, const char 
 }
 
 struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width) {
-    struct mlp mlp = mlp_room(m, w, name, 1, width);
+    char like[96];
+    snprintf(like, sizeof like, "%s.gate_proj.weight", name);
+    struct mlp mlp = mlp_room(m, w, like, 1, width);
     fill_mlp(w, name, mlp);
     return mlp;
 }
@@ -129,39 +145,65 @@ struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width) {
 void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
              const struct mlp_buffers *buffers, float scale) {
     struct device *d = m->dev;
-    d->op->linear(d, &(struct linear_op){.y = live(buffers->hidden, b),
+    d->op->linear(d, &(struct linear_op){.y = batch_rows(b, buffers->hidden),
                                          .x = m->normed,
                                          .w = mlp->gate_up,
                                          .act = ACT_SWIGLU,
                                          .scratch = buffers->scratch});
-    d->op->linear(d, &(struct linear_op){.y = live(m->residual, b),
-                                         .x = buffers->hidden,
-                                         .w = mlp->down,
-                                         .scale = scale,
-                                         .accumulate = true});
+    residual_add(m, b, buffers->hidden, mlp->down, scale);
+}
+
+static struct mlp experts_from(const struct model *m, const struct experts *e, uint32_t first,
+                               uint32_t n) {
+    return (struct mlp){tensor_rows(e->gate_up, first * 2 * e->width, n * 2 * e->width),
+                        tensor_rows(e->down, first * m->hidden, n * m->hidden)};
+}
+
+static void fill_stacked(const struct model *m, struct weights *w, const struct experts *e) {
+    struct mlp all = experts_from(m, e, 0, e->count);
+    weights_fill_cut(
+        w, "mlp.experts.gate_up_proj", all.gate_up,
+        (struct cut){{3, {e->count, UINT64_C(2) * e->width, m->hidden}}, .cols = m->hidden});
+    weights_fill_cut(w, "mlp.experts.down_proj", all.down,
+                     (struct cut){{3, {e->count, m->hidden, e->width}}, .cols = e->width});
 }
 
 void experts_load(const struct model *m, struct weights *w, struct experts *e) {
-    e->router = weights_matrix(w, "mlp.gate.weight", e->count, m->hidden);
-    struct mlp all = mlp_room(m, w, "mlp.experts.0", e->count, e->width);
+    bool stacked =
+        weights_has(w, "mlp.experts.gate_up_proj") || weights_has(w, "mlp.experts.down_proj");
+    struct mlp all =
+        mlp_room(m, w, stacked ? "mlp.experts.gate_up_proj" : "mlp.experts.0.gate_proj.weight",
+                 e->count + e->shared, e->width);
     e->gate_up = all.gate_up;
     e->down = all.down;
-    for (uint32_t i = 0; i < e->count; i++) {
+    e->router = weights_room(w, "mlp.gate.weight", e->count + e->shared, m->hidden);
+    weights_fill_matrix(w, "mlp.gate.weight", tensor_rows(e->router, 0, e->count));
+    if (stacked)
+        fill_stacked(m, w, e);
+    for (uint32_t i = 0; !stacked && i < e->count; i++) {
         char name[32];
         snprintf(name, sizeof name, "mlp.experts.%u", i);
-        fill_mlp(w, name,
-                 (struct mlp){tensor_rows(all.gate_up, i * 2 * e->width, 2 * e->width),
-                              tensor_rows(all.down, i * m->hidden, m->hidden)});
+        fill_mlp(w, name, experts_from(m, e, i, 1));
     }
+    if (e->shared) {
+        weights_fill_matrix(w, "mlp.shared_expert_gate.weight",
+                            tensor_rows(e->router, e->count, 1));
+        fill_mlp(w, "mlp.shared_expert", experts_from(m, e, e->count, 1));
+    }
+}
+
+void *experts_scratch_new(const struct model *m, const struct experts *e) {
+    return device_alloc(m->dev, m->dev->op->experts_scratch(e, m->normed.rows));
 }
 
 void experts_run(const struct model *m, const struct batch *b, const struct experts *e,
                  void *scratch, float scale) {
-    m->dev->op->experts(m->dev, &(struct experts_op){live(m->residual, b), m->normed, *e, scale,
-                                                     b->live_tokens, b->experts_touched, scratch});
+    m->dev->op->experts(m->dev,
+                        &(struct experts_op){batch_rows(b, m->residual), m->normed, *e, scale,
+                                             b->live_tokens, b->experts_touched, scratch});
 }
 
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm) {
-    m->dev->op->norm(m->dev,
-                     &(struct norm_op){.y = live(m->normed, b), .x = m->residual, .norm = *norm});
+    m->dev->op->norm(
+        m->dev, &(struct norm_op){.y = batch_rows(b, m->normed), .x = m->residual, .norm = *norm});
 }

@@ -3,30 +3,34 @@
 #pragma once
 
 #include "worker/models/model.h"
+#include "worker/models/rope.h"
 
-/* A family's values for what config.json leaves out, as in its transformers class. */
-struct decoder_defaults {
+/* A family's nature, and its transformers class's values for what config.json leaves out. */
+struct decoder_traits {
     uint32_t vocab, hidden, n_layers, heads, max_positions;
-    uint32_t head_dim; /* 0: hidden / heads */
+    uint32_t kv_heads, head_dim; /* 0: as many as heads, and hidden / heads */
+    struct rope_traits rope;
+    bool gated;
 };
 
 /* Reads the settings that every decoder has, and reserves the shared activations. False if the
  * config holds an error, whoever found it. */
 bool decoder_configure(struct model *m, const struct model_source *src, const struct fields *text,
-                       const struct decoder_defaults *defaults);
+                       const struct decoder_traits *traits);
 /* Loads the embeddings under the scope, and then the head: the top-level lm_head, or the
  * embeddings again if they are tied and no head is stored. Clears the scope. */
 void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied);
 
 struct self_attention {
     struct tensor qkv, out;
-    enum rope_style rope;
+    struct rope rope;
+    struct norm q_norm, k_norm; /* optional, and left for the family to load */
 };
 
 struct self_attention self_attention_load(const struct model *m, struct weights *w,
-                                          enum rope_style rope);
-/* residual += attention(normed) */
-void self_attention_run(const struct model *m, const struct batch *b, uint32_t layer,
+                                          struct rope rope);
+/* residual += attention(normed), with the index-th of the batch's caches. */
+void self_attention_run(const struct model *m, const struct batch *b, uint32_t index,
                         const struct self_attention *a);
 
 struct mlp {
@@ -45,11 +49,16 @@ struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width);
 void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
              const struct mlp_buffers *buffers, float scale);
 
-/* Fills the tensors of `e`, whose sizes are set, from mlp.gate and mlp.experts.N. */
+/* Fills the tensors of `e`, whose sizes are set, from mlp.gate, mlp.experts (stacked or one by one)
+ * and mlp.shared_expert. */
 void experts_load(const struct model *m, struct weights *w, struct experts *e);
+void *experts_scratch_new(const struct model *m, const struct experts *e);
 /* residual += scale * routed experts(normed) */
 void experts_run(const struct model *m, const struct batch *b, const struct experts *e,
                  void *scratch, float scale);
 
+/* residual += scale * x w^T */
+void residual_add(const struct model *m, const struct batch *b, struct tensor x, struct tensor w,
+                  float scale);
 /* normed = norm(residual) */
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm);

@@ -29,15 +29,19 @@ static void run_layers(const struct model *m, const struct batch *b) {
 
 static struct model *load(const struct model_source *src, const struct fields *text,
                           const char *prefix) {
-    static const struct decoder_defaults defaults = {
-        .vocab = 32000, .hidden = 4096, .n_layers = 32, .heads = 32, .max_positions = 2048};
+    static const struct decoder_traits traits = {.vocab = 32000,
+                                                 .hidden = 4096,
+                                                 .n_layers = 32,
+                                                 .heads = 32,
+                                                 .max_positions = 2048,
+                                                 .rope = {ROPE_HALVES, 1, false}};
     uint32_t width = setting_width(text, "intermediate_size", SETTING_MAX_WIDTH, 11008);
     float eps = (float)fields_number(text, "rms_norm_eps", 0, 1, 1e-6);
     bool tied = fields_bool(&src->config, "tie_word_embeddings", false);
     setting_only(text, "model_type", "llama");
     setting_off(text, "mlp_bias");
     struct model base = {.run_layers = run_layers};
-    if (!decoder_configure(&base, src, text, &defaults))
+    if (!decoder_configure(&base, src, text, &traits))
         return NULL;
 
     struct llama *llama = xcalloc(1, sizeof *llama + base.n_layers * sizeof(struct layer));
@@ -49,7 +53,7 @@ static struct model *load(const struct model_source *src, const struct fields *t
         struct layer *l = &llama->layers[i];
         weights_scope(w, "%slayers.%u.", prefix, i);
         l->attention_norm = weights_norm(w, "input_layernorm", m->hidden, NORM_RMS, eps, false);
-        l->attention = self_attention_load(m, w, ROPE_HALVES);
+        l->attention = self_attention_load(m, w, m->rope);
         l->mlp_norm = weights_norm(w, "post_attention_layernorm", m->hidden, NORM_RMS, eps, false);
         l->mlp = mlp_load(m, w, "mlp", width);
         weights_skip(w, "self_attn.rotary_emb.inv_freq"); /* old checkpoints saved this buffer */

@@ -8,10 +8,11 @@ static const struct {
     const char *model_type;
     struct model *(*load)(const struct model_source *src);
 } families[] = {
-    {"cohere2_vision", command_a_load},
-    {"idefics3", smolvlm_load},
-    {"smolvlm", smolvlm_load},
-    {"llama", llama_load},
+    {"cohere2_vision", command_a_load}, {"idefics3", smolvlm_load},
+    {"smolvlm", smolvlm_load},          {"llama", llama_load},
+    {"minicpmv4_6", qwen3_5_load},      {"minicpmv4_7", qwen3_5_load},
+    {"qwen3_5", qwen3_5_load},          {"qwen3_5_moe", qwen3_5_load},
+    {"qwen3_5_moe_text", qwen3_5_load}, {"qwen3_5_text", qwen3_5_load},
 };
 
 struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool dummy,

@@ -13,31 +13,55 @@ struct layer_cache {
     const struct attention_seq *seqs;
 };
 
-/* One step's tokens. Every pointer but `caches` is device memory. */
+/* One DeltaNet layer's state, for every slot. */
+struct layer_state {
+    float *states;
+    struct tensor recent;
+};
+
+/* Neighbouring sequences of a batch, the longest of which has max_len new tokens. */
+struct seq_run {
+    uint32_t first, n, max_len;
+};
+
+/* One step's tokens. Every pointer but `caches` and `recurrent` is device memory. */
 struct batch {
     uint32_t n_tokens; /* padding included */
-    uint32_t n_seqs, max_q_len;
-    uint32_t n_single; /* the first n_single sequences have one token each */
-    const int32_t *positions;
+    /* Sequences of one token take other kernels than the rest, so each kind is a run. */
+    struct seq_run runs[2];
+    uint32_t n_runs;
+    const struct position *positions;
     const uint32_t *page_table;
+    const struct deltanet_seq *recurrent_seqs;
     const uint32_t *live_tokens;
     uint32_t *experts_touched;
     const struct layer_cache *caches;
+    const struct layer_state *recurrent;
 };
+
+static inline struct tensor batch_rows(const struct batch *b, struct tensor t) {
+    return tensor_rows(t, 0, b->n_tokens);
+}
 
 struct model {
     struct device *dev;
     uint32_t vocab, hidden, n_layers, max_positions;
+    uint32_t expert_blocks; /* layers with routed experts */
+
+    uint32_t n_caches; /* layers with attention */
     struct heads heads;
-    uint32_t window[MODEL_MAX_LAYERS]; /* 0: the layer sees everything */
-    uint32_t expert_blocks;            /* layers with routed experts */
+    bool gated;                        /* their output has a gate, which q_proj computes too */
+    uint32_t window[MODEL_MAX_LAYERS]; /* of each; 0: it sees everything */
+    struct rope rope;
+
+    uint32_t n_recurrent;       /* layers with DeltaNet */
+    struct deltanet recurrence; /* only their numbers of heads */
 
     struct tensor embeddings, head;
     struct norm final_norm;
 
     /* Sized for the largest batch. The residual stream is F32 on every device. */
     struct tensor residual, normed, qkv, attended;
-    const float *frequencies;
 
     /* Takes the embeddings in `residual` through every layer, in place. */
     void (*run_layers)(const struct model *m, const struct batch *b);
@@ -58,4 +82,5 @@ struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool d
 /* The families. Each returns one allocation that starts with the model, or NULL. */
 struct model *command_a_load(const struct model_source *src);
 struct model *llama_load(const struct model_source *src);
+struct model *qwen3_5_load(const struct model_source *src);
 struct model *smolvlm_load(const struct model_source *src);

@@ -6,19 +6,16 @@
 #include "lib/compute/cpu/kernels.h"
 #include "lib/compute/cpu/matmul.h"
 #include "lib/compute/cpu/simd.h"
+#include "lib/compute/visible.h"
 
 enum { QUERIES = 96, KEYS = 128 };
-
-struct range {
-    uint32_t begin, end;
-};
 
 struct block {
     const struct attention_op *op;
     struct attention_seq seq;
     uint32_t kv_head, first, n; /* query i of the sequence is token i / group, head i % group */
     uint32_t width;             /* the head size, rounded up to whole panels */
-    struct range visible[QUERIES];
+    struct key_range visible[QUERIES];
     float peak[QUERIES], total[QUERIES];
     _Alignas(64) float q[QUERIES * CPU_MAX_HEAD_DIM];
     float out[QUERIES * CPU_MAX_HEAD_DIM];
@@ -43,13 +40,6 @@ static const float *key_in(const struct block *b, struct tensor t, uint32_t key)
         row = page * KV_PAGE_TOKENS + key % KV_PAGE_TOKENS;
     }
     return (const float *)tensor_row(t, row) + (size_t)b->kv_head * b->op->heads.dim;
-}
-
-static struct range visible_keys(const struct block *b, uint32_t i) {
-    if (!b->op->causal)
-        return (struct range){0, b->seq.kv_len};
-    uint32_t end = b->seq.kv_len - b->seq.q_len + (b->first + i) / group_size(b->op) + 1;
-    return (struct range){b->op->window && end > b->op->window ? end - b->op->window : 0, end};
 }
 
 /* Turns query i's scores for n keys into weights, and rescales what it has summed so far. */
@@ -123,20 +113,22 @@ VECTORISED static void attention_task(const void *context, uint32_t index) {
         const float *q = query_in(&b, op->q, i);
         for (uint32_t c = 0; c < dim; c += LANES)
             store8(b.q + (size_t)i * dim + c, load8(q + c) * scale);
-        b.visible[i] = visible_keys(&b, i);
+        b.visible[i] = visible_keys(op, &b.seq, (b.first + i) / group_size(op));
         b.peak[i] = -1e30F; /* finite, so that a block with no visible key gives weights of 0 */
         b.total[i] = 0;
     }
     memset(b.out, 0, sizeof(float) * b.n * b.width);
 
-    uint32_t end = visible_keys(&b, b.n - 1).end;
-    for (uint32_t key = visible_keys(&b, 0).begin; key < end; key += KEYS)
+    uint32_t end = b.visible[b.n - 1].end;
+    for (uint32_t key = b.visible[0].begin; key < end; key += KEYS)
         attend_to(&b, key, MIN(end - key, (uint32_t)KEYS));
 
     for (uint32_t i = 0; i < b.n; i++) {
         float *y = query_in(&b, op->y, i);
-        for (uint32_t c = 0; c < dim; c += LANES)
-            store8(y + c, load8(b.out + (size_t)i * b.width + c) / b.total[i]);
+        for (uint32_t c = 0; c < dim; c += LANES) {
+            f32x8 mean = load8(b.out + (size_t)i * b.width + c) / b.total[i];
+            store8(y + c, op->gate.data ? gate8(mean, load8(query_in(&b, op->gate, i) + c)) : mean);
+        }
     }
 }
 

@@ -13,7 +13,8 @@ struct scratch {
 #define UNUSED (-1.0F)
 
 size_t cpu_experts_scratch(const struct experts *experts, uint32_t max_rows) {
-    return sizeof(float) * max_rows * (experts->count + 2 * experts->router.cols + experts->width);
+    return sizeof(float) * max_rows *
+           (experts->router.rows + 2 * experts->router.cols + experts->width);
 }
 
 static struct tensor carve(float **at, uint32_t rows, uint32_t cols) {
@@ -42,6 +43,8 @@ static void route(const struct experts *e, float *row) {
         row[i] = UNUSED;
     for (uint32_t k = 0; k < e->active; k++)
         row[chosen[k]] = e->routing == ROUTE_SIGMOID ? weights[k] : weights[k] / total;
+    if (e->shared)
+        row[e->count] = 1 / (1 + expf(-row[e->count]));
 }
 
 static void run_expert(struct device *d, const struct experts_op *op, const struct scratch *s,
@@ -53,7 +56,7 @@ static void run_expert(struct device *d, const struct experts_op *op, const stru
             memcpy(tensor_row(s->in, n++), tensor_row(op->x, r), hidden * sizeof(float));
     if (!n)
         return;
-    ++*op->touched;
+    *op->touched += expert < e->count;
     cpu_linear(d, &(struct linear_op){
                       .y = tensor_rows(s->hidden, 0, n),
                       .x = s->in,
@@ -81,7 +84,7 @@ void cpu_experts(struct device *d, const struct experts_op *op) {
     uint32_t rows = MIN(op->y.rows, *op->live_rows);
     float *at = op->scratch;
     struct scratch s;
-    s.shares = carve(&at, rows, e->count);
+    s.shares = carve(&at, rows, e->router.rows);
     s.in = carve(&at, rows, op->x.cols);
     s.hidden = carve(&at, rows, e->width);
     s.out = carve(&at, rows, op->x.cols);
@@ -89,6 +92,6 @@ void cpu_experts(struct device *d, const struct experts_op *op) {
     cpu_linear(d, &(struct linear_op){.y = s.shares, .x = op->x, .w = e->router});
     for (uint32_t r = 0; r < rows; r++)
         route(e, tensor_row(s.shares, r));
-    for (uint32_t expert = 0; expert < e->count; expert++)
+    for (uint32_t expert = 0; expert < e->router.rows; expert++)
         run_expert(d, op, &s, expert);
 }

@@ -1,5 +1,7 @@
 /* A task is one panel of weight rows against one block of input rows. A gated panel holds eight
  * gate rows and their eight up rows, so the activation needs no second pass. */
+#include <math.h>
+
 #include "lib/base/macros.h"
 #include "lib/compute/cpu/kernels.h"
 #include "lib/compute/cpu/matmul.h"
@@ -18,13 +20,8 @@ static uint32_t weight_row(const struct linear_op *op, uint32_t first, uint32_t 
     return second_half ? op->y.cols + row : row;
 }
 
-/* x times the sigmoid of z. */
-INLINE f32x8 gate(f32x8 x, f32x8 z) {
-    return x / (exp8(-z) + 1.0F);
-}
-
 INLINE f32x8 gelu_tanh(f32x8 x) {
-    return gate(x, (x + x * x * x * 0.044715F) * 1.5957691216F);
+    return gate8(x, (x + x * x * x * 0.044715F) * 1.5957691216F);
 }
 
 INLINE void finish_row(const struct linear_op *op, float *sums, const float *bias, float *y,
@@ -33,13 +30,15 @@ INLINE void finish_row(const struct linear_op *op, float *sums, const float *bia
     f32x8 low = load8(sums) * scale + load8(bias);
     f32x8 high = load8(sums + LANES) * scale + load8(bias + LANES);
     if (activation_is_gated(op->act)) {
-        low = gate(low, low) * high;
+        low = gate8(low, low) * high;
     } else if (op->act == ACT_GELU_TANH) {
         low = gelu_tanh(low);
         high = gelu_tanh(high);
     }
     store8(sums, low);
     store8(sums + LANES, high);
+    for (uint32_t j = 0; op->act == ACT_GELU && j < n; j++)
+        sums[j] *= 0.5F * erfcf(-sums[j] * (float)M_SQRT1_2);
     for (uint32_t j = 0; j < n; j++)
         y[j] = op->accumulate ? y[j] + sums[j] : sums[j];
 }

@@ -60,3 +60,8 @@ INLINE f32x8 exp8(f32x8 x) {
     f32x8 power = (f32x8)(((u32x8)shifted + 127) << 23);
     return select8(vanishes, splat(0), p * power);
 }
+
+/* x times the sigmoid of z. */
+INLINE f32x8 gate8(f32x8 x, f32x8 z) {
+    return x / (exp8(-z) + 1.0F);
+}

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(Prefill<DIM>::THREADS, 2)
     if (first >= seq.q_len * (op.heads.q / op.heads.kv))
         return;
     F flash(op, seq, first, memory);
-    KeyRange keys = flash.wanted();
+    key_range keys = flash.wanted();
     flash.attend(keys.begin / F::KEYS, CEIL_DIV(keys.end, F::KEYS));
     flash.store();
 }
@@ -38,7 +38,7 @@ struct Share {
 
 template <uint32_t KEYS>
 DEVICE Share share_keys(const attention_op &op, const attention_seq &seq, const Splits &splits) {
-    KeyRange keys = visible_keys(op, seq, 0);
+    key_range keys = visible_keys(&op, &seq, 0);
     uint32_t first = keys.begin / KEYS, end = CEIL_DIV(keys.end, KEYS);
     uint32_t each = max(CEIL_DIV(end - first, splits.most), splits.least_tiles);
     return {first, end, each, CEIL_DIV(end - first, each)};
@@ -101,7 +101,10 @@ __global__ void merge_kernel(const attention_op op, const Splits splits) {
         total += weight;
         sum += weight * splits.out[(slot + s) * DIM + threadIdx.x];
     }
-    row_of<bf16>(op.y, seq.q_start)[blockIdx.x * DIM + threadIdx.x] = bf16(sum / total);
+    const uint32_t column = blockIdx.x * DIM + threadIdx.x;
+    if (op.gate.data)
+        sum *= sigmoid(float(row_of<bf16>(op.gate, seq.q_start)[column]));
+    row_of<bf16>(op.y, seq.q_start)[column] = bf16(sum / total);
 }
 
 /* Few sequences are split finely, to fill the card. Many are split only when they are long, so

@@ -128,13 +128,16 @@ ops make_ops() {
     table.replay = replay;
     table.takes_head_dim = cuda_takes_head_dim;
     table.experts_scratch = cuda_experts_scratch;
+    table.deltanet_scratch = cuda_deltanet_scratch;
     table.fill_random = cuda_fill_random;
     table.embed = cuda_embed;
     table.patchify = cuda_patchify;
+    table.pool = cuda_pool;
     table.norm = cuda_norm;
     table.linear = cuda_linear;
     table.rope_store = cuda_rope_store;
     table.attention = cuda_attention;
+    table.deltanet = cuda_deltanet;
     table.experts = cuda_experts;
     table.feed = cuda_feed;
     table.sample = cuda_sample;

@@ -47,6 +47,25 @@ void launch(device *d, const Launch &l, void (*kernel)(Params...), const Args &.
     cuda_check(d, cudaGetLastError(), l.name);
 }
 
+/* Cuts an op's scratch into aligned arrays. From NULL, it only adds up their size. */
+struct Carver {
+    void *base;
+    size_t bytes = 0;
+
+    template <class T>
+    T *array(size_t n) {
+        T *at = reinterpret_cast<T *>(reinterpret_cast<uintptr_t>(base) + bytes);
+        bytes += ROUND_UP(n * sizeof(T), 256);
+        return at;
+    }
+
+    tensor matrix(dtype type, uint32_t rows, uint32_t cols) {
+        tensor t{nullptr, type, rows, cols, ROUND_UP(cols, 8)};
+        t.data = array<char>(tensor_bytes(t));
+        return t;
+    }
+};
+
 Blas *blas_open(device *d); /* NULL on failure */
 void blas_close(Blas *blas);
 /* cuda_linear for ACT_NONE and ACT_GELU_TANH, at any number of rows. */
@@ -55,11 +74,14 @@ void blas_linear(device *d, const linear_op &op);
 void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std);
 void cuda_embed(device *d, const embed_op *op);
 void cuda_patchify(device *d, const patchify_op *op);
+void cuda_pool(device *d, const pool_op *op);
 void cuda_norm(device *d, const norm_op *op);
 void cuda_rope_store(device *d, const rope_store_op *op);
 void cuda_linear(device *d, const linear_op *op);
 bool cuda_takes_head_dim(uint32_t dim);
 void cuda_attention(device *d, const attention_op *op);
+size_t cuda_deltanet_scratch(const deltanet *net, uint32_t max_rows);
+void cuda_deltanet(device *d, const deltanet_op *op);
 size_t cuda_experts_scratch(const experts *e, uint32_t max_rows);
 void cuda_experts(device *d, const experts_op *op);
 void cuda_feed(device *d, const feed_op *op);

@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint32_t ROUTE_WARPS = 4, GROUP_THREADS = 1024, COMBINE_THREADS = 128;
 
-/* A pair is row * active + its rank among that row's experts. */
+/* A pair is row * pairs_a_row + its rank among that row's experts; a shared expert comes last. */
 struct Scratch {
     tensor logits;
     uint32_t *pair_expert, *pair_place; /* its place in sorted order */
@@ -21,33 +21,29 @@ struct Scratch {
     size_t bytes;
 };
 
+HOST_AND_DEVICE uint32_t pairs_a_row(const experts &e) {
+    return e.active + e.shared;
+}
+
 uint32_t most_tiles(const experts &e, uint32_t rows) {
-    uint32_t pairs = rows * e.active;
-    return MIN(pairs, e.count + pairs / GROUPED_ROWS);
+    uint32_t pairs = rows * pairs_a_row(e);
+    return MIN(pairs, e.router.rows + pairs / GROUPED_ROWS);
 }
 
 Scratch lay_out(const experts &e, uint32_t rows, void *base) {
-    Scratch s{};
-    auto carve = [&](size_t bytes) {
-        void *at = reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(base) + s.bytes);
-        s.bytes += ROUND_UP(bytes, 256);
-        return at;
-    };
-    auto matrix = [&](dtype type, uint32_t n, uint32_t cols) {
-        tensor t{nullptr, type, n, cols, ROUND_UP(cols, 8)};
-        t.data = carve(tensor_bytes(t));
-        return t;
-    };
-    uint32_t pairs = rows * e.active;
-    s.logits = matrix(DTYPE_F32, rows, e.count);
-    s.pair_expert = static_cast<uint32_t *>(carve(pairs * sizeof(uint32_t)));
-    s.pair_place = static_cast<uint32_t *>(carve(pairs * sizeof(uint32_t)));
-    s.pair_weight = static_cast<float *>(carve(pairs * sizeof(float)));
-    s.sorted_row = static_cast<uint32_t *>(carve(pairs * sizeof(uint32_t)));
-    s.n_tiles = static_cast<uint32_t *>(carve(sizeof(uint32_t)));
-    s.tiles = static_cast<RowTile *>(carve(most_tiles(e, rows) * sizeof(RowTile)));
-    s.hidden = matrix(DTYPE_BF16, pairs, e.width);
-    s.out = matrix(DTYPE_BF16, pairs, e.router.cols);
+    Carver carver{base};
+    Scratch s;
+    uint32_t pairs = rows * pairs_a_row(e);
+    s.logits = carver.matrix(DTYPE_F32, rows, e.router.rows);
+    s.pair_expert = carver.array<uint32_t>(pairs);
+    s.pair_place = carver.array<uint32_t>(pairs);
+    s.pair_weight = carver.array<float>(pairs);
+    s.sorted_row = carver.array<uint32_t>(pairs);
+    s.n_tiles = carver.array<uint32_t>(1);
+    s.tiles = carver.array<RowTile>(most_tiles(e, rows));
+    s.hidden = carver.matrix(DTYPE_BF16, pairs, e.width);
+    s.out = carver.matrix(DTYPE_BF16, pairs, e.router.cols);
+    s.bytes = carver.bytes;
     return s;
 }
 
@@ -82,9 +78,13 @@ __global__ void route_kernel(const experts_op op, const Scratch s) {
                    : e.routing == ROUTE_SOFTMAX ? __expf(logit - largest)
                                                 : sigmoid(logit);
     float total = warp_reduce(weight, Sum{});
+    uint32_t pair = row * pairs_a_row(e) + lane;
     if (lane < e.active) {
-        s.pair_expert[row * e.active + lane] = ranked_index(chosen);
-        s.pair_weight[row * e.active + lane] = e.routing == ROUTE_SIGMOID ? weight : weight / total;
+        s.pair_expert[pair] = ranked_index(chosen);
+        s.pair_weight[pair] = e.routing == ROUTE_SIGMOID ? weight : weight / total;
+    } else if (lane == e.active && e.shared) {
+        s.pair_expert[pair] = e.count;
+        s.pair_weight[pair] = sigmoid(row_of<float>(s.logits, row)[e.count]);
     }
 }
 
@@ -92,16 +92,16 @@ __global__ void route_kernel(const experts_op op, const Scratch s) {
  * changes no result, since no row's sums depend on its neighbours. */
 __global__ void __launch_bounds__(GROUP_THREADS)
     group_kernel(const experts_op op, const Scratch s) {
-    __shared__ uint32_t counts[MAX_EXPERTS], next[MAX_EXPERTS];
+    __shared__ uint32_t counts[MAX_EXPERTS + 1], next[MAX_EXPERTS + 1];
     const experts &e = op.experts;
-    uint32_t pairs = live_rows(op) * e.active, expert = threadIdx.x;
-    if (expert < e.count)
+    uint32_t pairs = live_rows(op) * pairs_a_row(e), expert = threadIdx.x;
+    if (expert < e.router.rows)
         counts[expert] = 0;
     __syncthreads();
     for (uint32_t p = threadIdx.x; p < pairs; p += GROUP_THREADS)
         atomicAdd(&counts[s.pair_expert[p]], 1);
     __syncthreads();
-    if (expert < e.count) {
+    if (expert < e.router.rows) {
         uint32_t first = 0, tile = 0;
         for (uint32_t before = 0; before < expert; before++) {
             first += counts[before];
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(GROUP_THREADS)
         next[expert] = first;
         for (uint32_t done = 0; done < counts[expert]; done += GROUPED_ROWS)
             s.tiles[tile++] = {expert, first + done, min(counts[expert] - done, GROUPED_ROWS)};
-        if (expert == e.count - 1)
+        if (expert == e.router.rows - 1)
             *s.n_tiles = tile;
     }
     uint32_t touched = __syncthreads_count(expert < e.count && counts[expert]);
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(GROUP_THREADS)
     for (uint32_t p = threadIdx.x; p < pairs; p += GROUP_THREADS) {
         uint32_t place = atomicAdd(&next[s.pair_expert[p]], 1);
         s.pair_place[p] = place;
-        s.sorted_row[place] = p / e.active;
+        s.sorted_row[place] = p / pairs_a_row(e);
     }
 }
 
@@ -131,8 +131,8 @@ __global__ void combine_kernel(const experts_op op, const Scratch s) {
     float *y = row_of<float>(op.y, row) + column;
     Eight sum = load8(y);
 #pragma unroll 4
-    for (uint32_t k = 0; k < op.experts.active; k++) {
-        uint32_t pair = row * op.experts.active + k;
+    for (uint32_t k = 0; k < pairs_a_row(op.experts); k++) {
+        uint32_t pair = row * pairs_a_row(op.experts) + k;
         Eight out = load8(row_of<bf16>(s.out, s.pair_place[pair]) + column);
         float weight = op.scale * s.pair_weight[pair];
 #pragma unroll

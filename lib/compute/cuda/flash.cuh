@@ -7,17 +7,7 @@
 #pragma once
 
 #include "lib/compute/cuda/primitives.cuh"
-
-struct KeyRange {
-    uint32_t begin, end;
-};
-
-DEVICE KeyRange visible_keys(const attention_op &op, const attention_seq &seq, uint32_t token) {
-    if (!op.causal)
-        return {0, seq.kv_len};
-    uint32_t end = seq.kv_len - seq.q_len + token + 1;
-    return {op.window && end > op.window ? end - op.window : 0, end};
-}
+#include "lib/compute/visible.h"
 
 template <uint32_t DIM, uint32_t SLABS /* of 16 queries, in a warp */, uint32_t WARPS,
           uint32_t KEYS_>
@@ -47,8 +37,8 @@ struct Flash {
         return warp_first + slab * 16 + half * 8 + lane / 4;
     }
 
-    DEVICE KeyRange visible(uint32_t query) const {
-        return visible_keys(op, seq, (first + min(query, count - 1)) / group);
+    DEVICE key_range visible(uint32_t query) const {
+        return visible_keys(&op, &seq, (first + min(query, count - 1)) / group);
     }
 
     DEVICE uint32_t head_of(uint32_t query) const {
@@ -69,7 +59,7 @@ struct Flash {
 
     /* Keys outside `wanted` may have no page, and become zeros. */
     template <bool PAGED>
-    DEVICE void fetch_rows(bf16 *to, const tensor &from, uint32_t tile, KeyRange wanted) {
+    DEVICE void fetch_rows(bf16 *to, const tensor &from, uint32_t tile, key_range wanted) {
         constexpr uint32_t PASSES = CEIL_DIV(KEYS * PIECES, THREADS);
         const bf16 *base = row_of<bf16>(from, 0) + kv_head * DIM;
         const uint32_t stride = uint32_t(from.stride);
@@ -91,7 +81,7 @@ struct Flash {
         copies_commit();
     }
 
-    DEVICE void fetch(bf16 *to, const tensor &from, uint32_t tile, KeyRange wanted) {
+    DEVICE void fetch(bf16 *to, const tensor &from, uint32_t tile, key_range wanted) {
         if (op.page_table)
             fetch_rows<true>(to, from, tile, wanted);
         else
@@ -141,7 +131,7 @@ struct Flash {
     DEVICE void mask(Scores &s, uint32_t tile) const {
 #pragma unroll
         for (uint32_t r = 0; r < SLABS * 2; r++) {
-            KeyRange seen = visible(own_query(r / 2, r % 2));
+            key_range seen = visible(own_query(r / 2, r % 2));
 #pragma unroll
             for (uint32_t c = 0; c < KEYS / 4; c++) {
                 uint32_t key = tile * KEYS + c / 2 * 8 + lane % 4 * 2 + c % 2;
@@ -182,11 +172,8 @@ struct Flash {
             const bf16 *v_lane = v + (n * 16 + lane % 16) * PITCH;
             uint4 a[SLABS];
 #pragma unroll
-            for (uint32_t m = 0; m < SLABS; m++) {
-                const float(&left)[4] = s[m][2 * n], (&right)[4] = s[m][2 * n + 1];
-                a[m] = {pack(left[0], left[1]), pack(left[2], left[3]), pack(right[0], right[1]),
-                        pack(right[2], right[3])};
-            }
+            for (uint32_t m = 0; m < SLABS; m++)
+                a[m] = as_operand(s[m][2 * n], s[m][2 * n + 1]);
 #pragma unroll
             for (uint32_t piece = 0; piece + 2 <= PIECES; piece += 2) {
                 uint4 b = load_transposed4(v_lane + (piece + lane / 16) * 8);
@@ -206,13 +193,13 @@ struct Flash {
     }
 
     /* The keys that any of the block's queries sees. */
-    DEVICE KeyRange wanted() const {
+    DEVICE key_range wanted() const {
         return {visible(0).begin, visible(count - 1).end};
     }
 
     /* Leaves in `out` the softmax-weighted values of key tiles [begin, end), which are not none. */
     DEVICE void attend(uint32_t begin, uint32_t end) {
-        const KeyRange any = wanted(), all = {visible(count - 1).begin, visible(0).end};
+        const key_range any = wanted(), all = {visible(count - 1).begin, visible(0).end};
 #pragma unroll
         for (uint32_t r = 0; r < SLABS * 2; r++)
             peak[r / 2][r % 2] = -1e30F; /* finite, so that a tile of masked keys weighs 0 */
@@ -258,9 +245,16 @@ struct Flash {
         __syncwarp();
         for (uint32_t i = lane; i < SLABS * 16 * PIECES; i += 32) {
             uint32_t query = warp_first + i / PIECES, at = i % PIECES * 8;
-            if (query < count)
-                *reinterpret_cast<uint4 *>(query_in(op.y, query) + at) =
-                    *reinterpret_cast<const uint4 *>(q + query * PITCH + at);
+            if (query >= count)
+                continue;
+            Eight y = load8(q + query * PITCH + at);
+            if (op.gate.data) {
+                Eight gate = load8(query_in(op.gate, query) + at);
+#pragma unroll
+                for (uint32_t c = 0; c < 8; c++)
+                    y.v[c] *= sigmoid(gate.v[c]);
+            }
+            store8(query_in(op.y, query) + at, y);
         }
     }
 };

@@ -27,10 +27,13 @@ struct Eight {
     float v[8];
 };
 
-DEVICE Eight load8(const bf16 *from) {
-    uint4 bits = *reinterpret_cast<const uint4 *>(from);
+DEVICE Eight widen(const uint4 &bits) {
     float2 a = unpack(bits.x), b = unpack(bits.y), c = unpack(bits.z), d = unpack(bits.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+DEVICE Eight load8(const bf16 *from) {
+    return widen(*reinterpret_cast<const uint4 *>(from));
 }
 
 DEVICE Eight load8(const float *from) {
@@ -55,6 +58,10 @@ DEVICE float sigmoid(float x) {
 
 DEVICE float swiglu(float gate, float up) {
     return gate * sigmoid(gate) * up;
+}
+
+DEVICE float gelu(float x) {
+    return 0.5F * x * (1 + erff(x * 0.7071067812F));
 }
 
 DEVICE float fast_exp2(float x) {
@@ -83,6 +90,17 @@ DEVICE T warp_reduce(T value, Op op) {
 #pragma unroll
     for (int step = WIDTH / 2; step > 0; step /= 2)
         value = op(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+/* The sum of `value` over this lane and those before it. */
+template <class T>
+DEVICE T warp_running_sum(T value) {
+#pragma unroll
+    for (uint32_t step = 1; step < 32; step *= 2) {
+        T earlier = __shfl_up_sync(ALL_LANES, value, step);
+        value += threadIdx.x % 32 >= step ? earlier : T(0);
+    }
     return value;
 }
 
@@ -124,6 +142,11 @@ DEVICE uint32_t shared_address(const void *pointer) {
 DEVICE void copy_async(void *to, const void *from, bool real) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(real ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void copy_async8(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from)
                  : "memory");
 }
 
@@ -183,6 +206,18 @@ DEVICE uint2 load_transposed2(const bf16 *row) {
     return m;
 }
 
+/* Transposes an 8x8 matrix that lies in a warp as half of mma's c does. */
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+/* Two neighbouring results of mma, rounded, as the `a` of another. */
+DEVICE uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
+    return {pack(left[0], left[1]), pack(left[2], left[3]), pack(right[0], right[1]),
+            pack(right[2], right[3])};
+}
+
 /* c (16x8) += a (16x16) b (16x8). With g = lane / 4 and t = lane % 4, a lane holds
  *   c: row g, columns 2t and 2t + 1; then the same of row g + 8
  *   a: depths 2t and 2t + 1 of row g; of row g + 8; then both again at depth + 8
@@ -194,7 +229,14 @@ DEVICE void mma(float (&c)[4], const uint4 &a, uint32_t b0, uint32_t b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-/* The same at half the depth. */
+/* The same over 32 depths, where each lane has loaded depths 8t to 8t + 7 of rows g and g + 8 of a
+ * and of column g of b. A product does not mind the order of its depths, if both sides share it. */
+DEVICE void mma_as_loaded(float (&c)[4], const uint4 &top, const uint4 &bottom, const uint4 &b) {
+    mma(c, {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);
+    mma(c, {top.z, bottom.z, top.w, bottom.w}, b.z, b.w);
+}
+
+/* mma at half the depth. */
 DEVICE void mma(float (&c)[4], const uint2 &a, uint32_t b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"

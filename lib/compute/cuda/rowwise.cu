@@ -12,29 +12,58 @@ __global__ void fill_random_kernel(T *to, size_t n, uint64_t seed, float mean, f
         to[i] = T(rng_uniform(seed, i, mean, std));
 }
 
-template <class Out>
 __global__ void embed_kernel(const embed_op op) {
-    int32_t given = op.row_of ? op.row_of[blockIdx.x] : -1;
+    int32_t given = op.row_of[blockIdx.x];
     const bf16 *from =
         given >= 0 ? row_of<bf16>(op.rows, given) : row_of<bf16>(op.table, op.ids[blockIdx.x]);
     for (uint32_t c = threadIdx.x * 8; c < op.y.cols; c += THREADS * 8)
-        store8(row_of<Out>(op.y, blockIdx.x) + c, load8(from + c));
+        store8(row_of<float>(op.y, blockIdx.x) + c, load8(from + c));
+}
+
+DEVICE void add_scaled(Eight &sum, const bf16 *from, float share) {
+    Eight part = load8(from);
+#pragma unroll
+    for (uint32_t i = 0; i < 8; i++)
+        sum.v[i] += share * part.v[i];
 }
 
 __global__ void patchify_kernel(const __grid_constant__ patchify_op op) {
-    uint32_t across = op.width / op.patch, per_tile = across * (op.height / op.patch);
-    uint32_t row = blockIdx.x, area = op.patch * op.patch;
-    size_t top = size_t(row / per_tile) * op.height + row % per_tile / across * op.patch;
-    const uint8_t *corner = op.pixels + (top * op.width + row % across * op.patch) * 3;
-    bf16 *y = row_of<bf16>(op.y, row);
+    const patch p = op.patches[blockIdx.x];
+    const uint32_t area = op.size * op.size, used = 3 * op.frames * area;
+    bf16 *values = row_of<bf16>(op.values, blockIdx.x);
     for (uint32_t i = threadIdx.x; i < area; i += THREADS) {
-        const uint8_t *pixel = corner + (i / op.patch * op.width + i % op.patch) * 3;
+        const uint8_t *pixel = op.pixels + p.offset + i / op.size * p.pitch + i % op.size * 3;
 #pragma unroll
         for (uint32_t c = 0; c < 3; c++)
-            y[c * area + i] = bf16((float(pixel[c]) - op.mean[c]) / op.std[c]);
+            for (uint32_t frame = 0; frame < op.frames; frame++)
+                values[(c * op.frames + frame) * area + i] =
+                    bf16((float(pixel[c]) - op.mean[c]) / op.std[c]);
     }
-    if (3 * area + threadIdx.x < op.y.cols)
-        y[3 * area + threadIdx.x] = bf16(0.0F);
+    if (used + threadIdx.x < op.values.cols)
+        values[used + threadIdx.x] = bf16(0.0F);
+
+    for (uint32_t c = threadIdx.x * 8; c < op.places.cols; c += THREADS * 8) {
+        Eight place{};
+#pragma unroll
+        for (uint32_t corner = 0; corner < 4; corner++) {
+            uint32_t y = uint32_t(p.table_y) + corner / 2, x = uint32_t(p.table_x) + corner % 2;
+            float share = (1 - fabsf(p.table_y - float(y))) * (1 - fabsf(p.table_x - float(x)));
+            uint32_t entry = min(y, op.side - 1) * op.side + min(x, op.side - 1);
+            if (share != 0)
+                add_scaled(place, row_of<bf16>(op.table, entry) + c, share);
+        }
+        store8(row_of<bf16>(op.places, blockIdx.x) + c, place);
+    }
+}
+
+__global__ void pool_kernel(const pool_op op) {
+    const uint32_t run = op.x.rows / op.y.rows;
+    for (uint32_t c = threadIdx.x * 8; c < op.y.cols; c += THREADS * 8) {
+        Eight mean{};
+        for (uint32_t i = 0; i < run; i++)
+            add_scaled(mean, row_of<bf16>(op.x, blockIdx.x * run + i) + c, 1 / float(run));
+        store8(row_of<bf16>(op.y, blockIdx.x) + c, mean);
+    }
 }
 
 /* norm: the row stays in registers, HELD times eight values a thread, and its sums have a fixed
@@ -91,51 +120,6 @@ void run_norm(device *d, const norm_op &op) {
                norm_kernel<In, WIDE, false>, op);
 }
 
-constexpr uint32_t ROPE_HEADS = 32, MAX_HALF = 128;
-
-/* rope_store: a block takes 32 heads of one token, and a thread two pairs of values at a time. */
-__global__ void rope_store_kernel(const rope_store_op op) {
-    const uint32_t row = blockIdx.x, dim = op.heads.dim, half = dim / 2;
-    const int32_t cache_row = op.cache_rows[row];
-    if (cache_row < 0)
-        return;
-    __shared__ float cosines[MAX_HALF], sines[MAX_HALF];
-    if (op.style != ROPE_NONE && threadIdx.x < half)
-        sincosf(float(op.positions[row]) * op.frequencies[threadIdx.x], &sines[threadIdx.x],
-                &cosines[threadIdx.x]);
-    __syncthreads();
-
-    const uint32_t keys = op.heads.q, values = keys + op.heads.kv, end = values + op.heads.kv;
-    const bool pairs = op.style == ROPE_PAIRS;
-    for (uint32_t i = threadIdx.x; i < ROPE_HEADS * dim / 4; i += THREADS) {
-        uint32_t head = blockIdx.y * ROPE_HEADS + i / (dim / 4), f = i % (dim / 4) * 2;
-        bool turned = head < values && op.style != ROPE_NONE;
-        if (head >= end || (head < keys && !turned))
-            continue;
-        bf16 *from = row_of<bf16>(op.qkv, row) + head * dim;
-        bf16 *to = head < keys     ? from
-                   : head < values ? row_of<bf16>(op.k_cache, cache_row) + (head - keys) * dim
-                                   : row_of<bf16>(op.v_cache, cache_row) + (head - values) * dim;
-        uint32_t at_a = pairs ? 2 * f : f, at_b = pairs ? 2 * f + 2 : f + half;
-        float2 a = unpack(*reinterpret_cast<uint32_t *>(from + at_a));
-        float2 b = unpack(*reinterpret_cast<uint32_t *>(from + at_b));
-        auto turn = [&](float &first, float &second, uint32_t frequency) {
-            float c = cosines[frequency], s = sines[frequency], old = first;
-            first = old * c - second * s;
-            second = second * c + old * s;
-        };
-        if (turned && pairs) {
-            turn(a.x, a.y, f);
-            turn(b.x, b.y, f + 1);
-        } else if (turned) {
-            turn(a.x, b.x, f);
-            turn(a.y, b.y, f + 1);
-        }
-        *reinterpret_cast<uint32_t *>(to + at_a) = pack(a.x, a.y);
-        *reinterpret_cast<uint32_t *>(to + at_b) = pack(b.x, b.y);
-    }
-}
-
 } // namespace
 
 void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std) {
@@ -148,12 +132,15 @@ void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std)
 }
 
 void cuda_embed(device *d, const embed_op *op) {
-    launch(d, {"embed", op->y.rows, THREADS},
-           op->y.type == DTYPE_F32 ? embed_kernel<float> : embed_kernel<bf16>, *op);
+    launch(d, {"embed", op->y.rows, THREADS}, embed_kernel, *op);
 }
 
 void cuda_patchify(device *d, const patchify_op *op) {
-    launch(d, {"patchify", op->y.rows, THREADS}, patchify_kernel, *op);
+    launch(d, {"patchify", op->values.rows, THREADS}, patchify_kernel, *op);
+}
+
+void cuda_pool(device *d, const pool_op *op) {
+    launch(d, {"pool", op->y.rows, THREADS}, pool_kernel, *op);
 }
 
 void cuda_norm(device *d, const norm_op *op) {
@@ -161,9 +148,4 @@ void cuda_norm(device *d, const norm_op *op) {
         run_norm<float>(d, *op);
     else
         run_norm<bf16>(d, *op);
-}
-
-void cuda_rope_store(device *d, const rope_store_op *op) {
-    dim3 grid{op->qkv.rows, CEIL_DIV(op->heads.q + 2 * op->heads.kv, ROPE_HEADS)};
-    launch(d, {"rope", grid, THREADS}, rope_store_kernel, *op);
 }

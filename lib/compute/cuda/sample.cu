@@ -84,11 +84,7 @@ struct Depths {
 DEVICE Total sum_before(Total value, Total &all) {
     __shared__ Total warps[32];
     uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Total upto = value;
-    for (uint32_t step = 1; step < 32; step *= 2) {
-        Total other = __shfl_up_sync(ALL_LANES, upto, step);
-        upto += lane >= step ? other : 0;
-    }
+    Total upto = warp_running_sum(value);
     if (lane == 31)
         warps[warp] = upto;
     __syncthreads();

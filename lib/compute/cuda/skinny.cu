@@ -1,8 +1,7 @@
 /* skinny: y = act(x w^T) for at most 16 rows of x a tile, which is what decoding multiplies.
  * Shapes: w [N, K] or [2N, K] when gated, K % 8 == 0; any N.
  * Work:   a block takes 16 outputs, and its warps share K. Weights go from memory straight into
- *         tensor-core fragments, 16 bytes a load: a product does not mind in which order the depths
- *         come, as long as x uses the same one. A row's sum does not depend on the other rows.
+ *         tensor-core fragments, 16 bytes a load. A row's sum does not depend on the other rows.
  * Bound:  memory, 2*N*K bytes a tile. */
 #include "lib/compute/cuda/primitives.cuh"
 #include "lib/compute/cuda/product.cuh"
@@ -36,6 +35,7 @@ DEVICE void finish(const linear_op &op, uint32_t row, uint32_t output, float (&s
     }
     float value = PARTS == 2                ? swiglu(sums[0], sums[PARTS - 1])
                   : op.act == ACT_GELU_TANH ? gelu_tanh(sums[0])
+                  : op.act == ACT_GELU      ? gelu(sums[0])
                                             : sums[0];
     if (op.y.type == DTYPE_F32)
         emit<float>(op, row, output, value);
@@ -83,12 +83,9 @@ __global__ void __launch_bounds__(WARPS * 32) skinny_kernel(const Product p) {
 #pragma unroll
         for (int a = 0; a < AHEAD; a++)
 #pragma unroll
-            for (int i = 0; i < PARTS * OCTETS; i++) {
-                const uint4 &top = weights[a][i / OCTETS][0], &bottom = weights[a][i / OCTETS][1];
-                const uint4 &in = inputs[a][i % OCTETS];
-                mma(sums[i / OCTETS][i % OCTETS], {top.x, bottom.x, top.y, bottom.y}, in.x, in.y);
-                mma(sums[i / OCTETS][i % OCTETS], {top.z, bottom.z, top.w, bottom.w}, in.z, in.w);
-            }
+            for (int i = 0; i < PARTS * OCTETS; i++)
+                mma_as_loaded(sums[i / OCTETS][i % OCTETS], weights[a][i / OCTETS][0],
+                              weights[a][i / OCTETS][1], inputs[a][i % OCTETS]);
     }
 
     __shared__ float partial[WARPS][PARTS][OCTETS * 8][OUTPUTS + 4];

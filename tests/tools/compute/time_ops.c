@@ -11,6 +11,8 @@
 
 enum { HIDDEN = 4096, VOCAB = 262144, TOWER = 1152, TOWER_MLP = 4304, TILE = 1024 };
 
+enum { ROUNDS = 10, REPLAYS = 5 };
+
 static struct device *dev;
 static struct tensor weights, inputs, outputs, scratch; /* pools that every case takes views of */
 
@@ -40,7 +42,6 @@ static void finish(void) {
 /* Replays `queue` ten times in a graph, and prints the median of five replays. */
 static void measure(void (*queue)(const void *op, uint32_t round), const void *op, const char *name,
                     double bytes, double flops) {
-    enum { ROUNDS = 10, REPLAYS = 5 };
     queue(op, 0);
     dev->op->record_begin(dev);
     for (uint32_t round = 0; round < ROUNDS; round++)
@@ -157,6 +158,40 @@ static void time_norm(uint32_t rows, uint32_t cols) {
     measure(queue_norm, &op, name, 2.0 * (double)tensor_bytes(op.y), 0);
 }
 
+static void queue_deltanet(const void *op, uint32_t round) {
+    struct deltanet_op each = *(const struct deltanet_op *)op;
+    each.states += (size_t)round * each.n_seqs * each.net.v_heads * DELTANET_DIM * DELTANET_DIM;
+    dev->op->deltanet(dev, &each);
+}
+
+/* In Qwen3.5-9B's shape. */
+static void time_deltanet(uint32_t n, uint32_t len) {
+    struct tensor constants = device_tensor(dev, DTYPE_F32, 1, 1 << 15);
+    dev->op->fill_random(dev, constants, 1, 0, 0.5F);
+    struct deltanet net = {16,        32,        constants,
+                           constants, constants, {NORM_RMS, 1e-6F, .gain = constants}};
+    uint32_t channels = deltanet_channels(&net), values = net.v_heads * DELTANET_DIM;
+    size_t state_bytes = sizeof(float) * n * values * DELTANET_DIM;
+    struct deltanet_seq *seqs = xcalloc(n, sizeof *seqs);
+    for (uint32_t s = 0; s < n; s++)
+        seqs[s] = (struct deltanet_seq){s, s * len, len, 5};
+    struct deltanet_op op = {
+        view(outputs, DTYPE_BF16, n * len, values, 0),
+        view(inputs, DTYPE_BF16, n * len, channels + values + 2 * net.v_heads, 0),
+        net,
+        device_alloc(dev, ROUNDS * state_bytes),
+        device_tensor(dev, DTYPE_BF16, n * DELTANET_TAPS, channels),
+        device_constant(dev, seqs, n * sizeof *seqs),
+        n,
+        len,
+        scratch.data};
+    free(seqs);
+    char name[64];
+    snprintf(name, sizeof name, "deltanet, %u x %u", n, len);
+    measure(queue_deltanet, &op, name,
+            (double)(2 * state_bytes + tensor_bytes(op.x) + tensor_bytes(op.y)), 0);
+}
+
 static void queue_sample(const void *op, uint32_t round) {
     (void)round;
     dev->op->sample(dev, op);
@@ -214,6 +249,11 @@ int main(void) {
     static const uint32_t steps[][2] = {{1, 1}, {16, 1}, {64, 1}, {1, 384}, {1, 1408}, {1, 8192}};
     for (size_t i = 0; i < COUNT_OF(steps); i++)
         time_layer(steps[i][0], steps[i][1]);
+    time_deltanet(1, 1);
+    time_deltanet(64, 1);
+    time_deltanet(1, 8192);
+    time_attention((struct heads){16, 4, 256}, 1, 1, 1024, true);
+    time_attention((struct heads){16, 4, 256}, 1, 8192, 8192, true);
     time_norm(1, HIDDEN);
     time_linear("head", 1, VOCAB, HIDDEN, DTYPE_F32, (struct linear_op){0});
     time_sample("sample, greedy", (struct sampling){.top_p = 1, .repetition_penalty = 1});

@@ -52,7 +52,7 @@ int main(int argc, char **argv) {
     if (checkpoint_open(&ckpt, argc == 2 ? argv[1] : NULL, "main", &err) == ST_OK)
         r = encoder_runner_open(
             &ckpt, &(struct device_options){.device = DEVICE_CUDA, .load_format = LOAD_DUMMY},
-            MAX_TILES * 1024, &err);
+            &(struct encoder_options){.max_batch_patches = MAX_TILES * 1024L}, &err);
     bool failed = !r || time_tower(r, pixels, &err) != ST_OK;
     if (failed)
         fprintf(stderr, "%s\n", err.text);

@@ -1,5 +1,6 @@
-/* Every op on awkward shapes. Outputs start as noise and are reported with their margins, so a
- * value that is not written, or one written where it should not be, is a difference too. */
+/* The blocked and vectorised ops on awkward shapes. Outputs start as noise and are reported with
+ * their margins, so a value that is not written, or one written where it should not be, is a
+ * difference too. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -16,20 +17,6 @@ static struct tensor matrix(struct rig *rig, uint32_t rows, uint32_t cols) {
     return rig_tensor(rig, DTYPE_BF16, rows, cols, 1 / sqrtf((float)cols));
 }
 
-static struct tensor corner(struct tensor t, uint32_t rows, uint32_t cols) {
-    return tensor_cols(tensor_rows(t, 0, rows), 0, cols);
-}
-
-/* n numbers from low up to, not including, high. */
-static int32_t *indices(struct rig *rig, struct device *d, uint32_t n, int32_t low, int32_t high) {
-    int32_t *host = xcalloc(n, sizeof *host);
-    for (uint32_t i = 0; i < n; i++)
-        host[i] = low + (int32_t)rng_below(rig_rng(rig), (uint32_t)(high - low));
-    int32_t *copy = device_constant(d, host, n * sizeof *host);
-    free(host);
-    return copy;
-}
-
 struct linear_case {
     uint32_t m, n, k;
     enum activation act;
@@ -41,9 +28,11 @@ static void run_linear(struct rig *rig, struct device *d, const void *params) {
     const struct linear_case *c = params;
     uint32_t w_rows = activation_is_gated(c->act) ? 2 * c->n : c->n;
     struct tensor y = rig_tensor(rig, c->wide_out ? DTYPE_F32 : d->act, c->m + 1, c->n + 8, 1);
-    struct linear_op op = {
-        .y = corner(y, c->m, c->n), .act = c->act, .scale = c->scale, .accumulate = c->accumulate};
-    op.x = corner(rig_tensor(rig, d->act, c->m, c->k + 8, 1), c->m, c->k);
+    struct linear_op op = {.y = rig_corner(y, c->m, c->n),
+                           .act = c->act,
+                           .scale = c->scale,
+                           .accumulate = c->accumulate};
+    op.x = rig_corner(rig_tensor(rig, d->act, c->m, c->k + 8, 1), c->m, c->k);
     op.w = rig_tensor(rig, c->wide_weights ? d->act : DTYPE_BF16, w_rows, c->k,
                       1 / sqrtf((float)c->k));
     if (c->bias)
@@ -63,6 +52,7 @@ static void test_linear(void **state) {
         {.n = 72, .k = 592, .bias = true, .accumulate = true},
         {.n = 40, .k = 2152, .wide_out = true, .accumulate = true, .scale = 0.5F},
         {.n = 136, .k = 144, .act = ACT_GELU_TANH, .bias = true},
+        {.n = 48, .k = 64, .act = ACT_GELU, .bias = true},
         {.n = 88, .k = 576, .act = ACT_SWIGLU},
         {.n = 24, .k = 1096, .act = ACT_SWIGLU_GATE_LAST, .bias = true, .wide_weights = true},
     };
@@ -82,12 +72,12 @@ struct norm_case {
 static void run_norm(struct rig *rig, struct device *d, const void *params) {
     const struct norm_case *c = params;
     struct tensor y = rig_tensor(rig, d->act, c->rows + 1, c->cols + 8, 1);
-    struct norm_op op = {.y = corner(y, c->rows, c->cols), .norm = {c->kind, 0.1F}};
+    struct norm_op op = {.y = rig_corner(y, c->rows, c->cols), .norm = {c->kind, 0.1F}};
     op.x = rig_tensor(rig, c->wide_in ? DTYPE_F32 : d->act, c->rows, c->cols, 3);
     op.norm.gain = rig_tensor(rig, DTYPE_F32, 1, c->cols, 1);
     if (c->bias)
         op.norm.bias = rig_tensor(rig, DTYPE_F32, 1, c->cols, 1);
-    op.index = c->gather ? indices(rig, d, c->rows, 0, (int32_t)c->rows) : NULL;
+    op.index = c->gather ? rig_indices(rig, c->rows, 0, (int32_t)c->rows) : NULL;
     d->op->norm(d, &op);
     rig_report(rig, y);
 }
@@ -144,6 +134,8 @@ static void run_attention(struct rig *rig, struct device *d, const void *params)
     op.q = rig_tensor(rig, d->act, rows, q_width + 16, 2);
     op.k = rig_tensor(rig, d->act, kv_rows, kv_width, 1);
     op.v = rig_tensor(rig, d->act, kv_rows, kv_width + 8, 1);
+    if (c->heads.dim == 256 || c->heads.dim == 72)
+        op.gate = rig_tensor(rig, d->act, rows, q_width + 24, 1);
     op.seqs = device_constant(d, seqs, c->n_seqs * sizeof *seqs);
     op.page_table = c->paged ? page_table(c, seqs, d, pages) : NULL;
     d->op->attention(d, &op);
@@ -165,6 +157,7 @@ static void test_attention_in_towers(void **state) {
     static const struct attention_case cases[] = {
         {{2, 2, 0}, false, false, 0, 4, {129, 4, 64, 81}, {129, 4, 64, 81}},
         {{1, 1, 0}, false, false, 0, 1, {256}, {256}},
+        {{2, 2, 0}, false, false, 4, 2, {272, 18}, {272, 18}},
     };
     compare_attention(cases, COUNT_OF(cases));
 }
@@ -205,11 +198,12 @@ static void run_experts(struct rig *rig, struct device *d, const void *params) {
     struct experts_op op = {.experts = c->sizes, .scale = 0.5F};
     struct experts *e = &op.experts;
     struct tensor y = rig_tensor(rig, DTYPE_F32, c->rows + 1, c->hidden + 8, 0.05F);
-    op.y = corner(y, c->rows, c->hidden);
+    op.y = rig_corner(y, c->rows, c->hidden);
     op.x = rig_tensor(rig, d->act, c->rows, c->hidden, 1);
-    e->router = matrix(rig, e->count, c->hidden);
-    e->gate_up = matrix(rig, e->count * 2 * e->width, c->hidden);
-    e->down = matrix(rig, e->count * c->hidden, e->width);
+    uint32_t all = e->count + e->shared;
+    e->router = matrix(rig, all, c->hidden);
+    e->gate_up = matrix(rig, all * 2 * e->width, c->hidden);
+    e->down = matrix(rig, all * c->hidden, e->width);
     op.live_rows = device_constant(d, &c->live, sizeof c->live);
     op.touched = device_constant(d, &(uint32_t){5}, sizeof(uint32_t));
     op.scratch = device_alloc(d, d->op->experts_scratch(e, c->rows));
@@ -229,104 +223,19 @@ static void test_experts(void **state) {
         {4, 0, 64, {.count = 4, .active = 2, .width = 16}},
         {24, 17, 200, {.count = 33, .active = 4, .width = 72, .routing = ROUTE_SIGMOID_NORMALISED}},
         {300, 300, 264, {.count = 3, .active = 2, .width = 136, .routing = ROUTE_SOFTMAX}},
-        {90, 90, 8, {.count = MAX_EXPERTS, .active = MAX_ACTIVE_EXPERTS, .width = 8}},
+        {90,
+         90,
+         8,
+         {.count = MAX_EXPERTS, .active = MAX_ACTIVE_EXPERTS, .width = 8, .shared = true}},
+        {3, 2, 72, {.count = 32, .active = 8, .width = 40, .shared = true}},
+        {140, 140, 72, {.count = 8, .active = 1, .width = 16, .shared = true}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         rig_compare(run_experts, &cases[i], false, "experts case %zu", i);
 }
 
-/* The CPU's remaining ops are their own definitions, and transformers checks them. */
-
-static void run_rope_store(struct rig *rig, struct device *d, const void *params) {
-    enum { ROWS = 5 };
-    struct rope_store_op op = *(const struct rope_store_op *)params;
-    float frequencies[128];
-    for (uint32_t i = 0; i < op.heads.dim / 2; i++)
-        frequencies[i] = powf(5e4F, -2.0F * (float)i / (float)op.heads.dim);
-    op.qkv = rig_tensor(rig, d->act, ROWS, (op.heads.q + 2 * op.heads.kv) * op.heads.dim, 1);
-    op.k_cache = rig_tensor(rig, d->act, 40, op.heads.kv * op.heads.dim, 1);
-    op.v_cache = rig_tensor(rig, d->act, 40, op.heads.kv * op.heads.dim, 1);
-    op.frequencies = device_constant(d, frequencies, op.heads.dim / 2 * sizeof(float));
-    op.positions = device_constant(d, (int32_t[]){0, 1, 9, 4097, 199999}, ROWS * sizeof(int32_t));
-    op.cache_rows = device_constant(d, (int32_t[]){39, 0, -1, 16, 15}, ROWS * sizeof(int32_t));
-    d->op->rope_store(d, &op);
-    rig_report(rig, op.k_cache);
-    rig_report(rig, op.v_cache);
-    struct tensor queries = device_tensor(d, d->act, ROWS, op.heads.q * op.heads.dim);
-    struct tensor host = op.qkv;
-    host.data = xmalloc(tensor_bytes(host));
-    rig_read(d, host.data, op.qkv.data, tensor_bytes(host));
-    for (uint32_t r = 0; r < ROWS; r++)
-        d->op->upload(d, tensor_row(queries, r), tensor_row(host, r), tensor_bytes(queries) / ROWS);
-    free(host.data);
-    rig_report(rig, queries);
-}
-
-static void test_rope_store(void **state) {
-    (void)state;
-    static const struct heads heads[] = {{9, 3, 64}, {2, 2, 72}, {128, 8, 128}, {31, 1, 256}};
-    for (size_t i = 0; i < 3 * COUNT_OF(heads); i++)
-        rig_compare(
-            run_rope_store,
-            &(struct rope_store_op){.heads = heads[i / 3], .style = (enum rope_style)(i % 3)},
-            false, "rope case %zu", i);
-}
-
-static void run_embed(struct rig *rig, struct device *d, const void *params) {
-    bool mixed = *(const bool *)params;
-    struct tensor y = rig_tensor(rig, mixed ? DTYPE_F32 : d->act, 20, 2064, 1);
-    struct embed_op op = {.y = corner(y, 19, 2056), .table = matrix(rig, 11, 2056)};
-    op.rows = rig_tensor(rig, d->act, 3, 2056, 1);
-    op.ids = indices(rig, d, 19, 0, 11);
-    op.row_of = mixed ? indices(rig, d, 19, -1, 3) : NULL;
-    d->op->embed(d, &op);
-    rig_report(rig, y);
-}
-
-static void test_embed(void **state) {
-    (void)state;
-    rig_compare(run_embed, &(bool){true}, true, "embed with rows");
-    rig_compare(run_embed, &(bool){false}, true, "embed");
-}
-
-static void run_patchify(struct rig *rig, struct device *d, const void *params) {
-    struct patchify_op op = *(const struct patchify_op *)params;
-    op.y = rig_tensor(rig, d->act, op.n * (op.width / op.patch) * (op.height / op.patch),
-                      ROUND_UP(3 * op.patch * op.patch, 8), 1);
-    op.pixels = (const uint8_t *)indices(rig, d, CEIL_DIV(op.n * op.width * op.height * 3, 4),
-                                         -(1 << 30), (1 << 30) - 1);
-    d->op->patchify(d, &op);
-    rig_report(rig, op.y);
-}
-
-static void test_patchify(void **state) {
-    (void)state;
-    static const uint32_t patches[] = {3, 14, 16, 32};
-    for (size_t i = 0; i < COUNT_OF(patches); i++)
-        rig_compare(run_patchify,
-                    &(struct patchify_op){.n = 3,
-                                          .width = 70,
-                                          .height = 48,
-                                          .patch = patches[i],
-                                          .mean = {120, 110, 100},
-                                          .std = {60, 70, 80}},
-                    false, "patches of %u", patches[i]);
-}
-
-static void run_fill_random(struct rig *rig, struct device *d, const void *params) {
-    struct tensor t = device_tensor(d, *(const enum dtype *)params, 1100, 264);
-    d->op->fill_random(d, t, 5, 0.5F, 2);
-    rig_report(rig, t);
-}
-
-static void test_fill_random(void **state) {
-    (void)state;
-    rig_compare(run_fill_random, &(enum dtype){DTYPE_F32}, true, "random float32");
-    rig_compare(run_fill_random, &(enum dtype){DTYPE_BF16}, false, "random bfloat16");
-}
-
 int main(void) {
-    const struct CMUnitTest anywhere[] = {
+    const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_linear),
         cmocka_unit_test(test_norm),
         cmocka_unit_test(test_attention_in_towers),
@@ -334,12 +243,5 @@ int main(void) {
         cmocka_unit_test(test_attention_in_decode),
         cmocka_unit_test(test_experts),
     };
-    const struct CMUnitTest gpu_only[] = {
-        cmocka_unit_test(test_rope_store),
-        cmocka_unit_test(test_embed),
-        cmocka_unit_test(test_patchify),
-        cmocka_unit_test(test_fill_random),
-    };
-    int failed = cmocka_run_group_tests(anywhere, NULL, NULL);
-    return failed + (rig_on_gpu() ? cmocka_run_group_tests(gpu_only, NULL, NULL) : 0);
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }

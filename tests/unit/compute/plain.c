@@ -36,6 +36,8 @@ static void linear(struct device *d, const struct linear_op *op) {
             double y = affine(op, i, j);
             if (op->act == ACT_GELU_TANH)
                 y = 0.5 * y * (1 + tanh(sqrt(2 / M_PI) * (y + 0.044715 * y * y * y)));
+            else if (op->act == ACT_GELU)
+                y = 0.5 * y * (1 + erf(y / sqrt(2)));
             else if (op->act == ACT_SWIGLU)
                 y = silu(y) * affine(op, i, op->y.cols + j);
             else if (op->act == ACT_SWIGLU_GATE_LAST)
@@ -69,6 +71,8 @@ static void attend(const struct attention_op *op, struct attention_seq seq, uint
     for (uint32_t key = 0; key < seq.kv_len; key++) {
         if (op->causal && (key > own || (op->window && own - key >= op->window)))
             continue;
+        if (!op->causal && op->window && key / op->window != own / op->window)
+            continue;
         size_t row = op->page_table ? op->page_table[seq.pages + (int32_t)key / KV_PAGE_TOKENS] *
                                               KV_PAGE_TOKENS +
                                           key % KV_PAGE_TOKENS
@@ -80,8 +84,9 @@ static void attend(const struct attention_op *op, struct attention_seq seq, uint
         for (uint32_t c = 0; c < dim; c++)
             sums[c] += weight * at(op->v, row, kv_at + c);
     }
-    for (uint32_t c = 0; c < dim; c++)
-        *cell(op->y, seq.q_start + token, head * dim + c) = (float)(sums[c] / total);
+    for (size_t c = 0, row = seq.q_start + token, col = (size_t)head * dim; c < dim; c++, col++)
+        *cell(op->y, row, col) =
+            (float)(sums[c] / total / (op->gate.data ? 1 + exp(-at(op->gate, row, col)) : 1));
 }
 
 static void attention(struct device *d, const struct attention_op *op) {
@@ -128,6 +133,67 @@ static void experts(struct device *d, const struct experts_op *op) {
             *op->touched += !used[i];
             used[i] = true;
         }
+        if (e->shared)
+            add_expert(op, row, e->count, 1 / (1 + exp(-dot(op->x, row, e->router, e->count))));
+    }
+}
+
+static void rope_head(const struct rope_store_op *op, uint32_t row, uint32_t head, float *to) {
+    uint32_t dim = op->heads.dim, pairs = head < op->heads.q + op->heads.kv ? op->rope.pairs : 0;
+    const struct norm *n = head < op->heads.q ? &op->q_norm : &op->k_norm;
+    struct tensor from = tensor_cols(op->qkv, head * dim, dim);
+    double x[256], scale = 1 / sqrt(dot(from, row, from, row) / dim + n->eps);
+    for (uint32_t c = 0; c < dim; c++)
+        x[c] = at(from, row, c) *
+               (n->gain.data && head < op->heads.q + op->heads.kv ? scale * at(n->gain, 0, c) : 1);
+    for (uint32_t c = 0; c < dim; c++)
+        to[c] = (float)x[c];
+    for (uint32_t i = 0; i < pairs; i++) {
+        struct rotation r = op->rope.rotations[i];
+        double angle = (float)op->positions[row].plane[r.plane] * r.frequency;
+        uint32_t a = op->rope.style == ROPE_PAIRS ? 2 * i : i;
+        uint32_t b = op->rope.style == ROPE_PAIRS ? a + 1 : a + pairs;
+        to[a] = (float)(x[a] * cos(angle) - x[b] * sin(angle));
+        to[b] = (float)(x[b] * cos(angle) + x[a] * sin(angle));
+    }
+}
+
+static void rope_store(struct device *d, const struct rope_store_op *op) {
+    (void)d;
+    size_t keys = op->heads.q, values = keys + op->heads.kv, dim = op->heads.dim;
+    for (uint32_t row = 0; row < op->qkv.rows; row++)
+        for (uint32_t head = 0; head < values + op->heads.kv; head++) {
+            int32_t to = op->k_cache.data ? op->cache_rows[row] : 0;
+            if (to >= 0)
+                rope_head(op, row, head,
+                          head < keys || !op->k_cache.data ? cell(op->qkv, row, head * dim)
+                          : head < values ? cell(op->k_cache, (size_t)to, (head - keys) * dim)
+                                          : cell(op->v_cache, (size_t)to, (head - values) * dim));
+        }
+}
+
+static void patchify(struct device *d, const struct patchify_op *op) {
+    (void)d;
+    size_t size = op->size, area = size * size;
+    for (size_t i = 0; i < op->values.rows; i++) {
+        struct patch p = op->patches[i];
+        for (size_t c = 0; c < op->values.cols; c++) {
+            size_t channel = c / area / op->frames,
+                   pixel = c % area / size * p.pitch + c % size * 3;
+            *cell(op->values, i, c) =
+                channel < 3 ? ((float)op->pixels[p.offset + pixel + channel] - op->mean[channel]) /
+                                  op->std[channel]
+                            : 0;
+        }
+        for (size_t c = 0; c < op->places.cols; c++) {
+            double sum = 0;
+            for (uint32_t y = 0; y < op->side; y++)
+                for (uint32_t x = 0; x < op->side; x++)
+                    sum += fmax(0, 1 - fabs((double)y - p.table_y)) *
+                           fmax(0, 1 - fabs((double)x - p.table_x)) *
+                           at(op->table, y * op->side + x, c);
+            *cell(op->places, i, c) = (float)sum;
+        }
     }
 }
 
@@ -138,6 +204,8 @@ struct device *plain_open(void) {
     table.linear = linear;
     table.norm = norm;
     table.attention = attention;
+    table.rope_store = rope_store;
+    table.patchify = patchify;
     table.experts = experts;
     d->op = &table;
     return d;

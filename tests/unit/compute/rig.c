@@ -16,10 +16,12 @@
 
 struct reported {
     float value, scale; /* an error is judged against the size of its row */
+    bool ends_group;    /* and by the root mean square over a group, which is often one value */
 };
 
 struct rig {
     struct device *dev;
+    bool is_oracle;
     struct rng rng;
     struct reported *values;
     size_t n, capacity;
@@ -47,8 +49,8 @@ struct device *rig_open_subject(void) {
     return d;
 }
 
-struct rng *rig_rng(struct rig *rig) {
-    return &rig->rng;
+bool rig_is_oracle(const struct rig *rig) {
+    return rig->is_oracle;
 }
 
 struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols,
@@ -67,6 +69,15 @@ struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32
     return t;
 }
 
+int32_t *rig_indices(struct rig *rig, uint32_t n, int32_t low, int32_t high) {
+    int32_t *host = xcalloc(n, sizeof *host);
+    for (uint32_t i = 0; i < n; i++)
+        host[i] = low + (int32_t)rng_below(&rig->rng, (uint32_t)(high - low));
+    int32_t *copy = device_constant(rig->dev, host, n * sizeof *host);
+    free(host);
+    return copy;
+}
+
 void rig_read(struct device *d, void *to, const void *from, size_t bytes) {
     struct error err;
     d->op->download(d, to, from, bytes);
@@ -74,16 +85,16 @@ void rig_read(struct device *d, void *to, const void *from, size_t bytes) {
         fail_msg("%s", err.text);
 }
 
-static void add(struct rig *rig, float value, float scale) {
+static void add(struct rig *rig, float value, float scale, bool ends_group) {
     rig->values = xgrow(rig->values, &rig->capacity, rig->n + 1, sizeof *rig->values);
-    rig->values[rig->n++] = (struct reported){value, scale};
+    rig->values[rig->n++] = (struct reported){value, scale, ends_group};
 }
 
 void rig_report_value(struct rig *rig, float value) {
-    add(rig, value, 1);
+    add(rig, value, 1, true);
 }
 
-void rig_report(struct rig *rig, struct tensor t) {
+static void report(struct rig *rig, struct tensor t, bool by_row) {
     struct tensor host = t;
     host.data = xmalloc(tensor_bytes(t));
     rig_read(rig->dev, host.data, t.data, tensor_bytes(t));
@@ -94,14 +105,23 @@ void rig_report(struct rig *rig, struct tensor t) {
         for (size_t c = 0; c < t.stride; c++)
             squares += (double)row[c] * row[c];
         for (size_t c = 0; c < t.stride; c++)
-            add(rig, row[c], (float)sqrt(squares / (double)t.stride) + fabsf(row[c]));
+            add(rig, row[c], (float)sqrt(squares / (double)t.stride) + (by_row ? 0 : fabsf(row[c])),
+                !by_row || c + 1 == t.stride);
     }
     free(row);
     free(host.data);
 }
 
-static struct rig run_on(struct device *d, rig_case *run, const void *params) {
-    struct rig rig = {.dev = d, .rng = {.seed = 7}};
+void rig_report(struct rig *rig, struct tensor t) {
+    report(rig, t, false);
+}
+
+void rig_report_norms(struct rig *rig, struct tensor t) {
+    report(rig, t, true);
+}
+
+static struct rig run_on(struct device *d, bool is_oracle, rig_case *run, const void *params) {
+    struct rig rig = {.dev = d, .is_oracle = is_oracle, .rng = {.seed = 7}};
     run(&rig, d, params);
     device_close(d);
     return rig;
@@ -110,16 +130,22 @@ static struct rig run_on(struct device *d, rig_case *run, const void *params) {
 void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt, ...) {
     /* Rounding to bfloat16 is off by up to 0.004 of a value, and an op rounds up to three times. */
     float limit = rig_on_gpu() && !exact ? 0.02F : 2e-5F;
-    struct rig got = run_on(rig_open_subject(), run, params);
-    struct rig want = run_on(rig_on_gpu() ? cpu_open(0) : plain_open(), run, params);
+    struct rig got = run_on(rig_open_subject(), false, run, params);
+    struct rig want = run_on(rig_on_gpu() ? cpu_open(0) : plain_open(), true, run, params);
     assert_int_equal(got.n, want.n);
     assert_true(want.n > 0);
     size_t wrong = 0;
+    double squares = 0, count = 0;
     for (size_t i = 0; i < want.n; i++) {
-        if (fabsf(got.values[i].value - want.values[i].value) <= limit * want.values[i].scale)
+        squares += pow(got.values[i].value - want.values[i].value, 2);
+        count++;
+        if (!want.values[i].ends_group)
             continue;
-        if (wrong++ < 4)
-            print_error("value %zu is %g, not %g\n", i, got.values[i].value, want.values[i].value);
+        double error = sqrt(squares / count);
+        squares = count = 0;
+        if (!(error <= limit * want.values[i].scale) && wrong++ < 4)
+            print_error("value %zu is %g, not %g: an error of %g against a size of %g\n", i,
+                        got.values[i].value, want.values[i].value, error, want.values[i].scale);
     }
     free(got.values);
     free(want.values);

@@ -18,10 +18,19 @@ struct device *rig_open_subject(void);
 void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt, ...)
     __attribute__((format(printf, 4, 5)));
 
-struct rng *rig_rng(struct rig *rig);
+bool rig_is_oracle(const struct rig *rig);
 /* Seeded values that bfloat16 holds exactly, so that both devices start from the same numbers. */
 struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols, float std);
+/* n numbers from low up to, not including, high. */
+int32_t *rig_indices(struct rig *rig, uint32_t n, int32_t low, int32_t high);
 void rig_report(struct rig *rig, struct tensor t);
+/* For results of many roundings, whose worst value says little: each row's error is judged by its
+ * length against the row's. */
+void rig_report_norms(struct rig *rig, struct tensor t);
 void rig_report_value(struct rig *rig, float value);
 /* Waits for the device, and copies. */
 void rig_read(struct device *d, void *to, const void *from, size_t bytes);
+
+static inline struct tensor rig_corner(struct tensor t, uint32_t rows, uint32_t cols) {
+    return tensor_cols(tensor_rows(t, 0, rows), 0, cols);
+}

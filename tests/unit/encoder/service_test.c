@@ -9,7 +9,7 @@
 #include "encoder/service.h"
 #include "tests/unit/proto/stage.h"
 
-enum { MAX_PATCHES = 6, MAX_TILES = 4, ROW_WIDTH = 2, ROW_BYTES = 2 * ROW_WIDTH };
+enum { MAX_PATCHES = 6, MAX_TILES = 4, STAGES = 3, ROW_WIDTH = 2, ROW_BYTES = 2 * ROW_WIDTH };
 /* As large as a picture of 4096x4096 gets on its way in and out, and no whole number of pieces. */
 enum { HUGE_WIDTH = (64 << 20) / 3, HUGE_ROWS = (320 << 20) / ROW_BYTES + 1 };
 
@@ -18,10 +18,12 @@ enum { HUGE_WIDTH = (64 << 20) / 3, HUGE_ROWS = (320 << 20) / ROW_BYTES + 1 };
 struct encoder_runner {
     uint8_t rows[BATCHES_IN_FLIGHT][MAX_PATCHES][ROW_BYTES];
     uint32_t *huge_rows;
+    const void *results[BATCHES_IN_FLIGHT];
 };
 
 const struct encoder_info *encoder_runner_info(const struct encoder_runner *r) {
-    static const struct encoder_info info = {"fake", ROW_WIDTH, DTYPE_BF16, MAX_PATCHES};
+    static const struct encoder_info info = {"fake",      ROW_WIDTH,  DTYPE_BF16,
+                                             MAX_PATCHES, HUGE_WIDTH, STAGES};
     (void)r;
     return &info;
 }
@@ -29,22 +31,29 @@ const struct encoder_info *encoder_runner_info(const struct encoder_runner *r) {
 enum status encoder_runner_measure(const struct encoder_runner *r, uint32_t width, uint32_t height,
                                    struct tile_cost *cost, struct error *err) {
     (void)r;
-    *cost =
-        width == HUGE_WIDTH ? (struct tile_cost){1, HUGE_ROWS} : (struct tile_cost){width, width};
+    *cost = width == HUGE_WIDTH ? (struct tile_cost){width, HUGE_ROWS}
+                                : (struct tile_cost){width, width};
     return height == 1 ? ST_OK : error_set(err, ST_INVALID, "too high");
 }
 
 void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, uint32_t n) {
-    if (tiles->width == HUGE_WIDTH) {
+    uint32_t row = 0;
+    for (uint32_t i = 0; i < n; i++)
+        for (size_t x = 0; x < tiles[i].width; x++)
+            memset(r->rows[stage.launched % BATCHES_IN_FLIGHT][row++], tiles[i].pixels[3 * x],
+                   ROW_BYTES);
+    r->results[stage.launched % BATCHES_IN_FLIGHT] = r->rows[stage.launched % BATCHES_IN_FLIGHT];
+    stage.launched++;
+}
+
+void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile, uint32_t step) {
+    (void)tile;
+    if (step == STAGES - 1) {
         r->huge_rows = xcalloc(HUGE_ROWS, ROW_BYTES);
         for (uint32_t i = 0; i < HUGE_ROWS; i++)
             r->huge_rows[i] = i;
     }
-    uint32_t row = 0;
-    for (uint32_t i = 0; i < n && !r->huge_rows; i++)
-        for (size_t x = 0; x < tiles[i].width; x++)
-            memset(r->rows[stage.launched % BATCHES_IN_FLIGHT][row++], tiles[i].pixels[3 * x],
-                   ROW_BYTES);
+    r->results[stage.launched % BATCHES_IN_FLIGHT] = r->huge_rows;
     stage.launched++;
 }
 
@@ -54,7 +63,7 @@ bool encoder_runner_ready(struct encoder_runner *r) {
 }
 
 enum status encoder_runner_collect(struct encoder_runner *r, const void **rows, struct error *err) {
-    *rows = r->huge_rows ? (void *)r->huge_rows : r->rows[stage.collected % BATCHES_IN_FLIGHT];
+    *rows = r->results[stage.collected % BATCHES_IN_FLIGHT];
     return stage_collect(err);
 }
 
@@ -150,7 +159,7 @@ static void the_queue_is_bounded_and_goes_with_its_link(void **state) {
     stage_close(ST_DEVICE, "the card is gone");
 }
 
-static void a_huge_tile_comes_back_in_pieces(void **state) {
+static void a_huge_tile_lets_batches_pass_and_comes_back_in_pieces(void **state) {
     (void)state;
     stage_open(PB__ROLE__ROLE_ENCODER, run_service);
     Pb__Tile tile = PB__TILE__INIT, *list = &tile;
@@ -159,6 +168,14 @@ static void a_huge_tile_comes_back_in_pieces(void **state) {
     tile.pixels = (ProtobufCBinaryData){(size_t)HUGE_WIDTH * 3, xcalloc(HUGE_WIDTH, 3)};
     send_tiles(1, &list, 1);
     free(tile.pixels.data);
+    stage_await_launches(1);
+    for (uint32_t id = 2; id <= STAGES; id++) { /* each runs between two of the stages */
+        send_batch(id, 2, 1, 3);
+        stage_await_launches(2 * id - 2);
+        stage.finished += 2;
+        expect_rows(id, 2);
+        stage_await_launches(2 * id - 1);
+    }
     stage.finished++;
     uint32_t row = 0;
     while (row < HUGE_ROWS) {
@@ -176,7 +193,7 @@ static void a_huge_tile_comes_back_in_pieces(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_batches_run_at_once_and_a_bad_one_fails_alone),
-        cmocka_unit_test(a_huge_tile_comes_back_in_pieces),
+        cmocka_unit_test(a_huge_tile_lets_batches_pass_and_comes_back_in_pieces),
         cmocka_unit_test(the_queue_is_bounded_and_goes_with_its_link),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

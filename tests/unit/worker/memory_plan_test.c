@@ -34,10 +34,11 @@ static void test_every_layer_has_a_place_of_its_own(void **state) {
 
 static struct runner_info info;
 static struct error error;
+static uint64_t slot_bytes;
 
 static enum status plan(struct runner_config config, uint64_t available) {
     info = (struct runner_info){.kv = {2, {32, 0}}, .max_seqs = 256, .max_batched_tokens = 16};
-    struct memory_facts facts = {true, 80 * GIB, available, 30 * GIB, GIB / 16, 100000};
+    struct memory_facts facts = {true, 80 * GIB, available, 30 * GIB, GIB / 16, slot_bytes, 100000};
     return memory_plan(&config, &facts, &info, &error);
 }
 
@@ -62,11 +63,24 @@ static void test_what_does_not_fit_names_a_flag(void **state) {
     assert_int_equal(plan((struct runner_config){.max_model_len = 100001}, GIB), ST_INVALID);
 }
 
+static void test_recurrent_slots_share_the_budget(void **state) {
+    (void)state;
+    slot_bytes = GIB / 4;
+    assert_int_equal(plan((struct runner_config){.kv_bytes = 4 * GIB}, 48 * GIB), ST_OK);
+    assert_int_equal(info.kv_pages, 2 * 16);
+    assert_in_range(info.max_seqs, 1, 8);
+    assert_int_equal(plan((struct runner_config){.kv_bytes = 4 * GIB, .max_seqs = 256}, 48 * GIB),
+                     ST_NO_MEMORY);
+    assert_non_null(strstr(error.text, "lower --max-num-seqs"));
+    slot_bytes = 0;
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_layer_has_a_place_of_its_own),
         cmocka_unit_test(test_pages_take_what_the_budget_leaves),
         cmocka_unit_test(test_what_does_not_fit_names_a_flag),
+        cmocka_unit_test(test_recurrent_slots_share_the_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,23 @@
+/* deltanet.h: a Gated DeltaNet layer with its projections, read from under linear_attn. */
+#pragma once
+
+#include "worker/models/model.h"
+
+struct linear_attention {
+    struct tensor in, out;
+    struct deltanet net;
+};
+
+struct linear_attention_buffers {
+    struct tensor projected, mixed;
+    void *scratch;
+};
+
+/* Reads the numbers of heads into m->recurrence. */
+void linear_attention_configure(struct model *m, const struct fields *text);
+struct linear_attention linear_attention_load(const struct model *m, struct weights *w, float eps);
+struct linear_attention_buffers linear_attention_buffers_new(const struct model *m);
+/* residual += DeltaNet(normed), with the index-th of the batch's recurrent states. */
+void linear_attention_run(const struct model *m, const struct batch *b, uint32_t index,
+                          const struct linear_attention *a,
+                          const struct linear_attention_buffers *buffers);
