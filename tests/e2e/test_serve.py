@@ -1,5 +1,6 @@
 """The life of a cluster: starting, refusing to start, healing and stopping."""
 
+import io
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from cluster import (
     DEVICE,
@@ -19,6 +21,7 @@ from cluster import (
     Client,
     Cluster,
     Process,
+    data_url,
     device_flags,
     run,
     wait_until,
@@ -79,7 +82,7 @@ def paste(cluster, index, **options):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("name", [*PROGRAMS, "tessera serve", "tessera pull"])
+@pytest.mark.parametrize("name", [*PROGRAMS, "tessera serve", "tessera pull", "tessera probe"])
 def test_help_version_and_unknown_flags(name):
     usage, version, typo = (run(*name.split(), flag) for flag in ("--help", "--version", "--typo"))
     assert usage.returncode == 0 and usage.stdout.startswith(f"Usage: {name}")
@@ -111,8 +114,6 @@ def failure(*args, env=None):
 
 
 def test_the_printed_requests_work(tmp_path):
-    from PIL import Image
-
     Image.effect_noise((900, 700), 60).save(tmp_path / "photo.jpg", quality=95)
     with Cluster(VISION, "--api-key", "secret") as cluster:
         assert "secret" not in cluster.log
@@ -143,6 +144,23 @@ def test_the_card_is_divided_among_the_members():
             argv = children(cluster)[worker["pid"]]
             assert "--gpu-memory-utilization=0.1" in argv
             assert f"--gpu-memory-reserved={2 * encoder_bytes}" in argv
+
+
+@pytest.mark.parametrize(
+    "model",
+    [c.parent for c in sorted(FIXTURES.glob("tiny-*/config.json")) if "vision_" in c.read_text()],
+    ids=lambda model: model.name,
+)
+def test_every_family_can_keep_pictures_small(model):
+    photo = io.BytesIO()
+    Image.new("L", (2000, 1500)).save(photo, "PNG")
+    part = {"type": "image_url", "image_url": {"url": data_url(photo.getvalue())}}
+    with Cluster(model, "--small-pictures") as cluster:
+        assert "pictures are kept small" in cluster.log
+        plan = cluster.call("/tokenize", {"messages": [{"role": "user", "content": [part]}]})
+    (image,) = plan["images"]
+    assert image["tiles"] == 1
+    assert image["resized"]["width"] * image["resized"]["height"] <= 512 * 512
 
 
 def test_variables_act_as_flags_and_flags_win(tmp_path):
