@@ -1,14 +1,12 @@
 #include "proto/link_setup.h"
 
-#include <nng/nng.h>
-#include <nng/protocol/pair1/pair.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "lib/base/clock.h"
 #include "lib/base/mem.h"
+#include "lib/base/thread.h"
 #include "proto/wire.h"
 
 /* Time is counted in beats that this process was awake for, so that a process which was itself
@@ -18,18 +16,15 @@ enum { BEATS_PER_TIMEOUT = 10, SILENT_BEATS_LIMIT = BEATS_PER_TIMEOUT + 2 };
 
 static const size_t max_message_bytes[LANE_COUNT] = {LINK_MAX_CONTROL_BYTES, LINK_MAX_BULK_BYTES};
 
-struct unsent {
-    struct unsent *next;
-    nng_msg *packed;
-    size_t bytes;
-};
-
+/* One lane, with a thread for each direction. */
 struct channel {
     struct link *link;
-    nng_socket socket;
-    char *url;
-    nng_aio *sending, *receiving;
-    struct unsent *first, *last; /* the first is the one being sent */
+    struct wire wire;
+    nng_stream_listener *listener; /* at the router, until the member has dialled */
+    size_t max_message_bytes;
+    pthread_t reader, writer;
+    pthread_cond_t queued;
+    struct frame *first, *last; /* the first is the one being sent */
     size_t queued_bytes;
     bool connected, peer_left;
 };
@@ -44,6 +39,7 @@ struct link {
     pthread_mutex_t lock;       /* guards the rest */
     pthread_cond_t changed;
     enum phase phase;
+    bool announced;   /* LINK_OPENED was delivered */
     struct error why; /* the first reason to close */
     uint32_t silent_beats;
     struct channel channels[LANE_COUNT];
@@ -55,7 +51,15 @@ static void enter(struct link *link, enum phase phase, const char *reason) {
         error_set(&link->why, ST_UNAVAILABLE, "%s", reason);
     if (phase > link->phase)
         link->phase = phase;
-    pthread_cond_signal(&link->changed);
+    pthread_cond_broadcast(&link->changed);
+    for (int lane = 0; lane < LANE_COUNT; lane++)
+        pthread_cond_signal(&link->channels[lane].queued);
+}
+
+static void end(struct link *link, const char *reason) {
+    pthread_mutex_lock(&link->lock);
+    enter(link, PHASE_ENDED, reason);
+    pthread_mutex_unlock(&link->lock);
 }
 
 static void deliver(struct link *link, enum link_event_kind kind, Pb__Message *message) {
@@ -78,42 +82,50 @@ void link_event_free(struct link_event *event) {
 }
 
 /* Locked. */
-static void send_first(struct channel *c) {
-    nng_aio_set_msg(c->sending, c->first->packed);
-    nng_send_aio(c->socket, c->sending);
+static void dequeue(struct channel *c) {
+    struct frame *frame = c->first;
+    c->first = frame->next;
+    c->queued_bytes -= frame->size;
+    free(frame);
 }
 
-static void on_sent(void *arg) {
+static void *write_lane(void *arg) {
     struct channel *c = arg;
-    if (nng_aio_result(c->sending) != 0)
-        return; /* the link is ending, and the message is still the queue's */
-    pthread_mutex_lock(&c->link->lock);
-    struct unsent *sent = c->first;
-    c->first = sent->next;
-    c->queued_bytes -= sent->bytes;
-    free(sent);
-    if (c->first && c->link->phase != PHASE_ENDED)
-        send_first(c);
-    pthread_mutex_unlock(&c->link->lock);
+    struct link *link = c->link;
+    pthread_mutex_lock(&link->lock);
+    while (link->phase != PHASE_ENDED) {
+        const struct frame *frame = c->first;
+        if (!frame) {
+            pthread_cond_wait(&c->queued, &link->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&link->lock);
+        struct error err;
+        if (wire_write(&c->wire, frame, &err) != ST_OK)
+            end(link, err.text);
+        pthread_mutex_lock(&link->lock);
+        dequeue(c);
+    }
+    while (c->first)
+        dequeue(c);
+    pthread_mutex_unlock(&link->lock);
+    return NULL;
 }
 
-/* Locked. Takes the message, which is NULL if it could not be packed. */
-static void enqueue(struct channel *c, nng_msg *packed) {
-    if (!packed)
+/* Locked. Takes the frame, which is NULL if it could not be packed. */
+static void enqueue(struct channel *c, struct frame *frame) {
+    if (!frame)
         enter(c->link, PHASE_ENDED, "no memory for a message");
-    else if (c->queued_bytes + nng_msg_len(packed) > LINK_MAX_QUEUED_BYTES)
+    else if (c->queued_bytes + frame->size > LINK_MAX_QUEUED_BYTES)
         enter(c->link, PHASE_ENDED, "the peer does not read its messages");
-    if (c->link->phase != PHASE_OPEN) {
-        nng_msg_free(packed);
+    if (!frame || c->link->phase != PHASE_OPEN) {
+        free(frame);
         return;
     }
-    struct unsent *item = xmalloc(sizeof *item);
-    *item = (struct unsent){.packed = packed, .bytes = nng_msg_len(packed)};
-    c->queued_bytes += item->bytes;
-    *(c->first ? &c->last->next : &c->first) = item;
-    c->last = item;
-    if (c->first == item)
-        send_first(c);
+    c->queued_bytes += frame->size;
+    *(c->first ? &c->last->next : &c->first) = frame;
+    c->last = frame;
+    pthread_cond_signal(&c->queued);
 }
 
 enum status link_send(struct link *link, const Pb__Message *message, struct error *err) {
@@ -122,9 +134,9 @@ enum status link_send(struct link *link, const Pb__Message *message, struct erro
     if (bytes > max_message_bytes[lane])
         return error_set(err, ST_TOO_LARGE, "a '%s' message of %zu bytes is over the limit of %zu",
                          message_name(message), bytes, max_message_bytes[lane]);
-    nng_msg *packed = wire_pack(&message->base);
+    struct frame *frame = wire_pack(&message->base);
     pthread_mutex_lock(&link->lock);
-    enqueue(&link->channels[lane], packed);
+    enqueue(&link->channels[lane], frame);
     pthread_mutex_unlock(&link->lock);
     return ST_OK;
 }
@@ -159,12 +171,10 @@ static void note_goodbye(struct channel *c, const char *reason) {
 static bool screen(struct channel *c, const Pb__Message *message) {
     struct link *link = c->link;
     struct error err;
-    if (!message)
-        link_close(link, "a message could not be unpacked");
-    else if (message_check(message, link->config.peer, &err) != ST_OK)
+    if (message_check(message, link->config.peer, &err) != ST_OK)
         link_close(link, err.text);
 
-    Pb__Message__BodyCase body = message ? message->body_case : PB__MESSAGE__BODY__NOT_SET;
+    Pb__Message__BodyCase body = message->body_case;
     pthread_mutex_lock(&link->lock);
     bool open = link->phase == PHASE_OPEN;
     if (open)
@@ -176,77 +186,56 @@ static bool screen(struct channel *c, const Pb__Message *message) {
            body != PB__MESSAGE__BODY_GOODBYE;
 }
 
-static void on_received(void *arg) {
-    struct channel *c = arg;
-    if (nng_aio_result(c->receiving) != 0)
-        return;
-    Pb__Message *message = wire_unpack(&pb__message__descriptor, nng_aio_get_msg(c->receiving));
-    if (screen(c, message))
-        deliver(c->link, LINK_MESSAGE, message);
-    else if (message)
-        pb__message__free_unpacked(message, NULL);
+/* False if the link ends before it has opened. */
+static bool connect_lane(struct channel *c) {
+    struct link *link = c->link;
+    struct error err;
+    if (c->listener && wire_accept(&c->wire, c->listener, &err) != ST_OK)
+        end(link, err.text);
+    /* With its file gone no second peer can come, and a killed router leaves nothing behind. */
+    nng_stream_listener_free(c->listener);
+    c->listener = NULL;
 
-    pthread_mutex_lock(&c->link->lock);
-    if (c->link->phase != PHASE_ENDED)
-        nng_recv_aio(c->socket, c->receiving);
-    pthread_mutex_unlock(&c->link->lock);
+    pthread_mutex_lock(&link->lock);
+    c->connected = true;
+    pthread_cond_broadcast(&link->changed);
+    while (!link->announced && link->phase != PHASE_ENDED)
+        pthread_cond_wait(&link->changed, &link->lock);
+    bool open = link->phase != PHASE_ENDED;
+    pthread_mutex_unlock(&link->lock);
+    return open;
 }
 
-static void on_pipe(nng_pipe pipe, nng_pipe_ev event, void *arg) {
-    (void)pipe;
+static void *read_lane(void *arg) {
     struct channel *c = arg;
-    /* A lane serves one connection. Without its file no second peer can come, and a router that
-     * is killed leaves nothing behind. */
-    if (event == NNG_PIPE_EV_ADD_POST && !c->link->config.peer.is_router)
-        unlink(wire_path(c->url));
-    pthread_mutex_lock(&c->link->lock);
-    if (event == NNG_PIPE_EV_ADD_POST)
-        c->connected = true;
-    else
-        enter(c->link, PHASE_ENDED, "the connection was lost");
-    pthread_cond_signal(&c->link->changed);
-    pthread_mutex_unlock(&c->link->lock);
+    for (bool open = connect_lane(c); open;) {
+        struct error err;
+        Pb__Message *message =
+            wire_receive(&c->wire, &pb__message__descriptor, c->max_message_bytes, &err);
+        open = message || err.code == ST_INVALID;
+        if (!message)
+            (open ? link_close : end)(c->link, err.text);
+        else if (screen(c, message))
+            deliver(c->link, LINK_MESSAGE, message);
+        else
+            pb__message__free_unpacked(message, NULL);
+    }
+    return NULL;
 }
 
 static enum status open_channel(struct link *link, enum lane lane, struct error *err) {
     struct channel *c = &link->channels[lane];
-    c->link = link;
-    c->url = xstrdup(link->config.urls[lane]);
-    if (nng_aio_alloc(&c->sending, on_sent, c) != 0 ||
-        nng_aio_alloc(&c->receiving, on_received, c) != 0)
-        return error_set(err, ST_NO_MEMORY, "no memory for a link");
-    TRY(wire_open(nng_pair1_open, max_message_bytes[lane], &c->socket, err));
-    nng_pipe_notify(c->socket, NNG_PIPE_EV_ADD_POST, on_pipe, c);
-    nng_pipe_notify(c->socket, NNG_PIPE_EV_REM_POST, on_pipe, c);
-    nng_listener listener;
-    return link->config.peer.is_router ? wire_dial(c->socket, c->url, err)
-                                       : wire_listen(c->socket, c->url, &listener, err);
-}
-
-/* No callback runs afterwards. Takes a channel that was only partly opened. */
-static void close_channel(struct link *link, struct channel *c) {
-    nng_close(c->socket);
-    if (c->receiving) {
-        nng_aio_stop(c->receiving);
-        nng_aio_stop(c->sending);
-    }
-    nng_aio_free(c->receiving);
-    nng_aio_free(c->sending);
-    free(c->url);
-    pthread_mutex_lock(&link->lock);
-    while (c->first) {
-        struct unsent *item = c->first;
-        c->first = item->next;
-        nng_msg_free(item->packed);
-        free(item);
-    }
-    c->queued_bytes = 0;
-    pthread_mutex_unlock(&link->lock);
+    if (link->config.peer.is_router)
+        return wire_dial(&c->wire, link->config.urls[lane], err);
+    c->listener = wire_listen(link->config.urls[lane], err);
+    return c->listener ? ST_OK : err->code;
 }
 
 static void close_channels(struct link *link) {
-    for (int lane = 0; lane < LANE_COUNT; lane++)
-        close_channel(link, &link->channels[lane]);
+    for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
+        nng_stream_listener_free(c->listener);
+        wire_fini(&c->wire);
+    }
 }
 
 struct link *link_new(const struct link_config *config, struct error *err) {
@@ -256,6 +245,13 @@ struct link *link_new(const struct link_config *config, struct error *err) {
     pthread_mutex_init(&link->delivering, NULL);
     pthread_mutex_init(&link->lock, NULL);
     pthread_cond_init(&link->changed, NULL);
+    for (int lane = 0; lane < LANE_COUNT; lane++) {
+        struct channel *c = &link->channels[lane];
+        c->link = link;
+        c->max_message_bytes = max_message_bytes[lane];
+        pthread_cond_init(&c->queued, NULL);
+        wire_init(&c->wire, NNG_DURATION_INFINITE);
+    }
     if (open_channel(link, LANE_CONTROL, err) == ST_OK &&
         open_channel(link, LANE_BULK, err) == ST_OK)
         return link;
@@ -270,6 +266,8 @@ void link_release(struct link *link) {
         return;
     if (link->config.hello)
         pb__hello__free_unpacked(link->config.hello, NULL);
+    for (int lane = 0; lane < LANE_COUNT; lane++)
+        pthread_cond_destroy(&link->channels[lane].queued);
     pthread_cond_destroy(&link->changed);
     pthread_mutex_destroy(&link->lock);
     pthread_mutex_destroy(&link->delivering);
@@ -310,21 +308,34 @@ static bool wait_for_peer(struct link *link) {
     return opened;
 }
 
-void link_run(struct link *link) {
-    if (!wait_for_peer(link)) {
-        close_channels(link);
-        return;
-    }
+static void stay_open(struct link *link) {
     deliver(link, LINK_OPENED, NULL);
     pthread_mutex_lock(&link->lock);
-    for (int lane = 0; lane < LANE_COUNT; lane++)
-        nng_recv_aio(link->channels[lane].socket, link->channels[lane].receiving);
+    link->announced = true;
+    pthread_cond_broadcast(&link->changed);
     while (link->phase != PHASE_ENDED)
         beat(link);
     pthread_mutex_unlock(&link->lock);
+}
+
+void link_run(struct link *link) {
+    for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
+        c->reader = thread_start(read_lane, c);
+        c->writer = thread_start(write_lane, c);
+    }
+    bool opened = wait_for_peer(link);
+    if (opened)
+        stay_open(link);
+    for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
+        wire_interrupt(&c->wire);
+        pthread_join(c->reader, NULL);
+        pthread_join(c->writer, NULL);
+    }
     close_channels(link);
-    link->references++; /* the event's */
-    deliver(link, LINK_CLOSED, NULL);
+    if (opened) {
+        link->references++; /* the event's */
+        deliver(link, LINK_CLOSED, NULL);
+    }
 }
 
 const Pb__Hello *link_hello(const struct link *link) {

@@ -2,10 +2,9 @@
 
 #include <inttypes.h>
 #include <nng/nng.h>
-#include <nng/protocol/reqrep0/rep.h>
-#include <nng/protocol/reqrep0/req.h>
 #include <nng/supplemental/util/platform.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -18,7 +17,7 @@
 #include "proto/link_setup.h"
 #include "proto/wire.h"
 
-enum { MAX_LINKS = 1024, MAX_NAME_BYTES = 255, QUIET_MS = 1000 };
+enum { MAX_LINKS = 1024, MAX_NAME_BYTES = 255, ACCEPT_RETRY_MS = 100 };
 
 /* A link and the thread that runs it. */
 struct guest {
@@ -32,8 +31,9 @@ struct listener {
     char *url;
     uint64_t incarnation;
     uint32_t next_lane;
-    nng_socket socket;
-    nng_listener door;
+    nng_stream_listener *door;
+    struct wire caller;
+    atomic_bool closing;
     pthread_t thread;
     pthread_mutex_t lock; /* guards the guests */
     pthread_cond_t guest_left;
@@ -123,72 +123,48 @@ static void answer(struct listener *l, Pb__Hello *hello) {
         pb__welcome__init(&welcome);
         welcome.refusal = err.text;
     }
-    wire_send(l->socket, &welcome.base); /* a member that misses it asks again */
+    struct error missed;
+    wire_send(&l->caller, &welcome.base, &missed); /* a member that misses it asks again */
     free(control);
     free(bulk);
 }
 
-/* nng 1.5 stops accepting for good when a peer hangs up during the handshake, and tells nobody.
- * So after a quiet spell we knock with an empty message, and listen anew if nothing arrives. */
-static int receive_after_knocking(struct listener *l, nng_msg **packed) {
+/* Ends when the caller hangs up, since it could lose the answer if we did so first. */
+static void serve_caller(struct listener *l) {
     struct error err;
-    nng_socket visitor;
-    Pb__Hello knock = PB__HELLO__INIT;
-    if (wire_open(nng_req0_open, WIRE_MAX_JOIN_BYTES, &visitor, &err) != ST_OK)
-        return NNG_ETIMEDOUT;
-    nng_socket_set_ms(visitor, NNG_OPT_SENDTIMEO, QUIET_MS);
-    if (wire_dial(visitor, l->url, &err) == ST_OK)
-        wire_send(visitor, &knock.base);
-    int code = nng_recvmsg(l->socket, packed, 0);
-    nng_close(visitor);
-    if (code == NNG_ETIMEDOUT) {
-        nng_listener_close(l->door);
-        if (wire_listen(l->socket, l->url, &l->door, &err) != ST_OK)
-            log_warning("no member can join: %s", err.text);
-    }
-    return code;
-}
-
-static void take_request(struct listener *l, nng_msg *packed) {
-    if (nng_msg_len(packed) == 0) {
-        nng_msg_free(packed);
-        return;
-    }
-    Pb__Hello *hello = wire_unpack(&pb__hello__descriptor, packed);
-    if (hello)
+    Pb__Hello *hello;
+    while ((hello = wire_receive(&l->caller, &pb__hello__descriptor, WIRE_MAX_JOIN_BYTES, &err)))
         answer(l, hello);
-    else
-        log_warning("something that is no member wrote to %s", l->url);
+    if (err.code != ST_UNAVAILABLE)
+        log_warning("something that is no member wrote to %s: %s", l->url, err.text);
+    wire_hang_up(&l->caller);
 }
 
 static void *run_listener(void *arg) {
     struct listener *l = arg;
-    nng_socket_set_ms(l->socket, NNG_OPT_RECVTIMEO, QUIET_MS);
-    for (int code = 0; code != NNG_ECLOSED;) {
-        nng_msg *packed;
-        code = nng_recvmsg(l->socket, &packed, 0);
-        if (code == NNG_ETIMEDOUT)
-            code = receive_after_knocking(l, &packed);
-        if (code == 0)
-            take_request(l, packed);
+    while (!l->closing) {
+        struct error err;
+        if (wire_accept(&l->caller, l->door, &err) == ST_OK) {
+            serve_caller(l);
+        } else if (!l->closing) {
+            log_warning("%s", err.text);
+            nng_msleep(ACCEPT_RETRY_MS);
+        }
     }
     return NULL;
 }
 
 struct listener *listener_open(const struct listener_config *config, struct error *err) {
     char *url = wire_router_url(config->url, err);
-    nng_socket socket = NNG_SOCKET_INITIALIZER;
-    nng_listener door;
-    if (!url || wire_open(nng_rep0_open, WIRE_MAX_JOIN_BYTES, &socket, err) != ST_OK ||
-        wire_listen(socket, url, &door, err) != ST_OK) {
-        nng_close(socket);
+    nng_stream_listener *door = url ? wire_listen(url, err) : NULL;
+    if (!door) {
         free(url);
         return NULL;
     }
     struct listener *l = xcalloc(1, sizeof *l);
     l->config = *config;
     l->url = url;
-    l->socket = socket;
+    wire_init(&l->caller, WIRE_JOIN_TIMEOUT_MS / 2);
     l->door = door;
     l->incarnation = (uint64_t)nng_random() << 32 | nng_random();
     /* So that a member with the Welcome of an earlier router cannot dial another's lanes. */
@@ -206,8 +182,11 @@ const char *listener_url(const struct listener *l) {
 void listener_close(struct listener *l) {
     if (!l)
         return;
-    nng_close(l->socket);
+    l->closing = true;
+    wire_interrupt(&l->caller);
     pthread_join(l->thread, NULL);
+    wire_fini(&l->caller);
+    nng_stream_listener_free(l->door);
     pthread_mutex_lock(&l->lock);
     for (struct guest *guest = LIST_FIRST(&l->guests); guest; guest = LIST_NEXT(guest, entry))
         link_close(guest->link, "the router is stopping");

@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <malloc.h>
-#include <nng/nng.h>
-#include <nng/protocol/reqrep0/req.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -21,7 +19,6 @@
 
 enum {
     REDIAL_MS = 50,
-    WELCOME_TIMEOUT_MS = 2000,
     POLL_US = 10, /* the kernel adds its timer slack of 50 */
 };
 
@@ -75,29 +72,19 @@ static void post_event(void *context, struct link_event *event) {
     mailbox_post(m->events, &event->mail);
 }
 
-static Pb__Welcome *say_hello(const struct member *m, nng_socket socket, struct error *err) {
-    nng_socket_set_ms(socket, NNG_OPT_SENDTIMEO, WELCOME_TIMEOUT_MS);
-    nng_socket_set_ms(socket, NNG_OPT_RECVTIMEO, WELCOME_TIMEOUT_MS);
-    if (wire_dial(socket, m->url, err) != ST_OK)
-        return NULL;
-    nng_msg *reply;
-    int code = wire_send(socket, &m->hello.base);
-    if (code == 0)
-        code = nng_recvmsg(socket, &reply, 0);
-    Pb__Welcome *welcome = code == 0 ? wire_unpack(&pb__welcome__descriptor, reply) : NULL;
-    if (!welcome)
-        error_set(err, ST_UNAVAILABLE, "no answer from %s: %s", m->url,
-                  nng_strerror(code ? code : NNG_EPROTO));
+static Pb__Welcome *say_hello(const struct member *m, struct error *err) {
+    struct wire wire;
+    Pb__Welcome *welcome = NULL;
+    wire_init(&wire, WIRE_JOIN_TIMEOUT_MS);
+    if (wire_dial(&wire, m->url, err) == ST_OK && wire_send(&wire, &m->hello.base, err) == ST_OK)
+        welcome = wire_receive(&wire, &pb__welcome__descriptor, WIRE_MAX_JOIN_BYTES, err);
+    wire_fini(&wire);
     return welcome;
 }
 
 /* NULL on failure; ST_INVALID means that trying again is of no use. */
 static struct link *join(struct member *m, struct error *err) {
-    nng_socket socket;
-    if (wire_open(nng_req0_open, WIRE_MAX_JOIN_BYTES, &socket, err) != ST_OK)
-        return NULL;
-    Pb__Welcome *welcome = say_hello(m, socket, err);
-    nng_close(socket);
+    Pb__Welcome *welcome = say_hello(m, err);
     if (!welcome)
         return NULL;
     struct link *link = NULL;

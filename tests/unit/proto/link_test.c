@@ -6,22 +6,12 @@
 
 #include <cmocka.h>
 #include <dirent.h>
-#include <nng/nng.h>
-#include <nng/protocol/pair1/pair.h>
-#include <nng/protocol/reqrep0/req.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/lsan_interface.h>
-#endif
 
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
@@ -40,7 +30,7 @@ struct world {
     struct listener *listener;
     struct member *member;
     struct link *to_member, *to_router;
-    nng_socket raw[LANE_COUNT]; /* a member played by hand */
+    struct wire raw[LANE_COUNT]; /* a member played by hand */
     struct error err;
 };
 
@@ -116,15 +106,27 @@ static void connect_both(struct world *w, double heartbeat_timeout) {
 }
 
 static Pb__Welcome *raw_hello(struct world *w, const Pb__Hello *hello) {
-    nng_socket socket;
-    nng_msg *reply;
-    assert_int_equal(wire_open(nng_req0_open, WIRE_MAX_JOIN_BYTES, &socket, &w->err), ST_OK);
-    nng_socket_set_ms(socket, NNG_OPT_RECVTIMEO, PATIENCE / NS_PER_MS);
-    assert_int_equal(wire_dial(socket, w->url, &w->err), ST_OK);
-    assert_int_equal(wire_send(socket, &hello->base), 0);
-    assert_int_equal(nng_recvmsg(socket, &reply, 0), 0);
-    nng_close(socket);
-    return wire_unpack(&pb__welcome__descriptor, reply);
+    struct wire *wire = &w->raw[LANE_CONTROL];
+    wire_hang_up(wire);
+    assert_int_equal(wire_dial(wire, w->url, &w->err), ST_OK);
+    assert_int_equal(wire_send(wire, &hello->base, &w->err), ST_OK);
+    Pb__Welcome *welcome =
+        wire_receive(wire, &pb__welcome__descriptor, WIRE_MAX_JOIN_BYTES, &w->err);
+    assert_non_null(welcome);
+    wire_hang_up(wire);
+    return welcome;
+}
+
+/* Claims `length` bytes and sends n. */
+static void raw_write(struct world *w, enum lane lane, uint32_t length, const void *bytes,
+                      size_t n) {
+    struct frame *frame = xmalloc(sizeof *frame + sizeof length + n);
+    frame->size = sizeof length + n;
+    for (size_t i = 0; i < sizeof length; i++)
+        frame->bytes[i] = (uint8_t)(length >> 8 * i);
+    memcpy(frame->bytes + sizeof length, bytes, n);
+    assert_int_equal(wire_write(&w->raw[lane], frame, &w->err), ST_OK);
+    free(frame);
 }
 
 static Pb__Hello good_hello(void) {
@@ -139,9 +141,8 @@ static void raw_join(struct world *w) {
     Pb__Welcome *welcome = raw_hello(w, &hello);
     const char *urls[] = {welcome->control_url, welcome->bulk_url};
     for (int lane = 0; lane < LANE_COUNT; lane++) {
-        nng_close(w->raw[lane]);
-        assert_int_equal(wire_open(nng_pair1_open, LINK_MAX_BULK_BYTES, &w->raw[lane], &w->err), 0);
-        assert_int_equal(wire_dial(w->raw[lane], urls[lane], &w->err), ST_OK);
+        wire_hang_up(&w->raw[lane]);
+        assert_int_equal(wire_dial(&w->raw[lane], urls[lane], &w->err), ST_OK);
     }
     pb__welcome__free_unpacked(welcome, NULL);
     w->to_member = link_of(router_gets(w, LINK_OPENED));
@@ -182,6 +183,8 @@ static int set_up(void **state) {
     snprintf(w->dir, sizeof w->dir, "/tmp/tessera-link-XXXXXX");
     w->url = xasprintf("ipc://%s/router", mkdtemp(w->dir));
     w->at_router = mailbox_new();
+    for (int lane = 0; lane < LANE_COUNT; lane++)
+        wire_init(&w->raw[lane], PATIENCE / NS_PER_MS);
     return 0;
 }
 
@@ -191,7 +194,7 @@ static int tear_down(void **state) {
     if (w->member)
         stop_member(w);
     for (int lane = 0; lane < LANE_COUNT; lane++)
-        nng_close(w->raw[lane]);
+        wire_fini(&w->raw[lane]);
     listener_close(w->listener);
     for (struct mail *mail; (mail = mailbox_take(w->at_router, 0));)
         link_event_free((struct link_event *)mail);
@@ -310,7 +313,7 @@ static void a_peer_that_reads_nothing_blocks_no_send_and_is_dropped(void **state
     for (uint32_t i = 0; i < COUNT; i++)
         assert_int_equal(send_rows(w, i, data, BYTES), ST_OK);
     free(data);
-    assert_in_range(link_queued_bytes(w->to_member, LANE_BULK), COUNT / 2 * BYTES, COUNT * BYTES);
+    assert_int_equal(link_queued_bytes(w->to_member, LANE_BULK) / BYTES, COUNT);
     assert_reason(router_gets(w, LINK_CLOSED), "heartbeat");
 }
 
@@ -318,15 +321,35 @@ static void one_lost_lane_closes_the_link(void **state) {
     struct world *w = *state;
     start_router(w, 60);
     raw_join(w);
-    nng_close(w->raw[LANE_BULK]);
+    wire_hang_up(&w->raw[LANE_BULK]);
     assert_reason(router_gets(w, LINK_CLOSED), "lost");
+}
+
+static void a_peer_can_die_in_the_middle_of_large_messages(void **state) {
+    struct world *w = *state;
+    enum { ROUNDS = 100, BYTES = 1 << 20 };
+    uint8_t *data = xcalloc(1, BYTES);
+    start_router(w, 60);
+    for (uint32_t round = 0; round < ROUNDS; round++) {
+        raw_join(w);
+        for (uint32_t i = 0; i < 3; i++)
+            assert_int_equal(send_rows(w, i, data, BYTES), ST_OK);
+        Pb__Message *first = wire_receive(&w->raw[LANE_BULK], &pb__message__descriptor,
+                                          LINK_MAX_BULK_BYTES, &w->err);
+        assert_non_null(first);
+        pb__message__free_unpacked(first, NULL);
+        raw_write(w, LANE_BULK, BYTES, data, (size_t)BYTES / ROUNDS * round);
+        wire_hang_up(&w->raw[round % LANE_COUNT]);
+        assert_reason(router_gets(w, LINK_CLOSED), "lost");
+    }
+    free(data);
 }
 
 static void a_broken_message_closes_only_its_link(void **state) {
     struct world *w = *state;
     static const struct {
         const char *bytes, *reason;
-        size_t len;
+        uint32_t len;
     } cases[] = {
         {"\x1a\x7f", "unpacked", 2},
         {"\xaa\x01\x02\x0a\x00", "'cancel' message came from the wrong", 5},
@@ -337,9 +360,8 @@ static void a_broken_message_closes_only_its_link(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         raw_join(w);
         /* A body from a later release is ignored. */
-        assert_int_equal(nng_send(w->raw[LANE_CONTROL], "\xfa\x07\x00", 3, 0), 0);
-        assert_int_equal(nng_send(w->raw[LANE_CONTROL], (void *)cases[i].bytes, cases[i].len, 0),
-                         0);
+        raw_write(w, LANE_CONTROL, 3, "\xfa\x07\x00", 3);
+        raw_write(w, LANE_CONTROL, cases[i].len, cases[i].bytes, cases[i].len);
         assert_reason(router_gets(w, LINK_CLOSED), cases[i].reason);
     }
     send_load(w, 1);
@@ -354,8 +376,8 @@ static void sizes_are_limited_both_ways(void **state) {
     assert_int_equal(send_rows(w, 0, data, LINK_MAX_BULK_BYTES), ST_TOO_LARGE);
     assert_contains(w->err.text, "'rows'");
     assert_null(mailbox_take(w->at_router, 0));
-    assert_int_equal(nng_send(w->raw[LANE_CONTROL], data, LINK_MAX_CONTROL_BYTES + 100, 0), 0);
-    assert_reason(router_gets(w, LINK_CLOSED), "lost");
+    raw_write(w, LANE_CONTROL, LINK_MAX_CONTROL_BYTES + 1, "", 0);
+    assert_reason(router_gets(w, LINK_CLOSED), "over the limit");
     free(data);
 }
 
@@ -381,17 +403,12 @@ static void bad_addresses_are_refused(void **state) {
     await_link(w);
 }
 
-static void a_peer_that_dies_while_connecting_keeps_nobody_out(void **state) {
+static void a_caller_that_babbles_or_is_silent_keeps_nobody_out(void **state) {
     struct world *w = *state;
     start_router(w, 30);
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "%s", wire_path(w->url));
-    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
-    assert_true(fd >= 0);
-    shutdown(fd, SHUT_RD); /* so that the router's first write fails */
-    assert_int_equal(connect(fd, (struct sockaddr *)&address, sizeof address), 0);
-    assert_int_equal(poll(&(struct pollfd){.fd = fd}, 1, 20000), 1);
-    close(fd);
+    for (int lane = 0; lane < LANE_COUNT; lane++)
+        assert_int_equal(wire_dial(&w->raw[lane], w->url, &w->err), ST_OK);
+    raw_write(w, LANE_CONTROL, UINT32_MAX, "", 0);
     start_member(w, "same");
     await_link(w);
 }
@@ -427,19 +444,13 @@ int main(void) {
         TEST(heartbeats_keep_an_idle_link_open),
         TEST(a_peer_that_reads_nothing_blocks_no_send_and_is_dropped),
         TEST(one_lost_lane_closes_the_link),
+        TEST(a_peer_can_die_in_the_middle_of_large_messages),
         TEST(a_broken_message_closes_only_its_link),
         TEST(sizes_are_limited_both_ways),
 
         TEST(the_default_address_is_private),
-    };
-    const struct CMUnitTest broken_handshakes[] = {
         TEST(bad_addresses_are_refused),
-        TEST(a_peer_that_dies_while_connecting_keeps_nobody_out),
+        TEST(a_caller_that_babbles_or_is_silent_keeps_nobody_out),
     };
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
-#ifdef __SANITIZE_ADDRESS__
-    /* Now instead of at exit: nng 1.5 leaks the connections that a stuck listener never took. */
-    __lsan_do_leak_check();
-#endif
-    return failures + cmocka_run_group_tests(broken_handshakes, NULL, NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }
