@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from api_tools import (
+    CHAT,
     COLOUR,
     COUNT,
     LOOK,
@@ -33,18 +34,18 @@ FIXED = GREEDY | {"ignore_eos": True, "max_tokens": 24}
 TWO = Task([Picture("cyan", "black", (95, 31), "JPEG"), Picture("white", "purple", (27, 61))])
 
 
-def load(file):
-    """Features come as float32, whichever type the encoder gave them."""
+def load(file, widen=True):
+    """BF16 comes as float32, or else as its bits."""
     (length,) = struct.unpack_from("<Q", file)
-    tensors, end = {}, 0
+    tensors = {}
     for name, entry in json.loads(file[8 : 8 + length]).items():
-        assert entry["data_offsets"][0] == end
+        if name == "__metadata__":
+            continue
         begin, end = entry["data_offsets"]
         values = np.frombuffer(file[8 + length :][begin:end], TYPES[entry["dtype"]])
-        if entry["dtype"] == "BF16":
+        if entry["dtype"] == "BF16" and widen:
             values = (values.astype("<u4") << 16).view("<f4")
         tensors[name] = values.reshape(entry["shape"]).copy()
-    assert 8 + length + end == len(file)
     return tensors
 
 
@@ -213,7 +214,10 @@ def test_embeds_outlive_migration_and_preemption():
         assert router.metrics()["tessera_num_preemptions_total"] > 0
 
 
-@pytest.mark.parametrize("model", ["tiny-command-a", "tiny-smolvlm"])
+@pytest.mark.parametrize(
+    "model",
+    ["tiny-command-a", "tiny-smolvlm", "tiny-qwen3.5", "tiny-minicpm-4.6", "tiny-minicpm-4.7"],
+)
 def test_random_weights_answer_the_same_either_way(serve, model):
     cluster = serve(FIXTURES / model)
     text = answer(cluster, Task(), **FIXED)
@@ -221,3 +225,55 @@ def test_random_weights_answer_the_same_either_way(serve, model):
     assert [generated(post(cluster, encode(cluster, t), FIXED)) for t in (TWO, LOOK)] == answers
     assert answers[0] != answers[1]
     assert answer(cluster, Task(), **FIXED) == text
+
+
+def test_three_planes_reach_the_model(serve):
+    cluster = serve(FIXTURES / "tiny-qwen3.5")
+    tensors = load(encode(cluster, TWO))
+    positions = tensors["position_ids"]
+    plan = cluster.call("/tokenize", {"messages": TWO.messages()})
+    assert plan["last_position"] == positions.max() < plan["count"] - 1
+
+    def answer_with(planes):
+        return post(cluster, save(tensors | {"position_ids": planes}), FIXED | {"max_tokens": 64})
+
+    assert generated(answer_with(positions)) != generated(answer_with(positions[[1, 0, 2]] * 9))
+    assert_refused(answer_with(None), 400, "position_ids is missing")
+
+
+def test_a_language_only_checkpoint_takes_another_programs_rows(serve, tmp_path):
+    whole = FIXTURES / "tiny-qwen3.5"
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (tmp_path / name).write_bytes((whole / name).read_bytes())
+    config = json.loads((whole / "config.json").read_text())["text_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights = load((whole / "model.safetensors").read_bytes(), widen=False)
+    kept = {
+        name.replace("language_model.", ""): w
+        for name, w in weights.items()
+        if "visual" not in name
+    }
+    (tmp_path / "model.safetensors").write_bytes(save(kept))
+
+    seeing, blind = serve(whole), serve(tmp_path)
+    assert blind.members("encoder") == []
+    assert generated(post(blind, encode(seeing, TWO), FIXED)) == answer(seeing, TWO, **FIXED)
+
+
+def test_large_tiles_go_alone_or_are_refused(serve):
+    model = FIXTURES / "tiny-qwen3.5"
+    cluster = serve(model, "--max-batch-patches", 64, "--max-tile-patches", 256)
+    sizes = [(128, 128), (48, 32), (192, 80), (32, 48)]
+    tasks = [Task([Picture("red", "blue", size)]) for size in sizes] * 3
+    with ThreadPoolExecutor(len(tasks)) as clients:
+        files = list(clients.map(lambda task: encode(cluster, task), tasks))
+    for task, file in zip(tasks, files, strict=True):
+        expected = load(encode(serve(model), task))["image_features"]
+        error = np.abs(load(file)["image_features"] - expected).max()
+        assert error <= 0.02 * np.abs(expected).max()
+    huge = Task([Picture("red", "blue", (144, 128))])
+    assert_refused(
+        cluster.post("/encode", ask(huge)), 413, "--max-tile-patches (256)", "max_pixels"
+    )
+    fewer = {"mm_processor_kwargs": {"max_pixels": 128 * 128}, "max_tokens": 1}
+    assert cluster.post(CHAT, ask(huge, **fewer)).status == 200
