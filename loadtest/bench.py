@@ -1,13 +1,11 @@
 """Measures the figures of docs/performance.md in one run on one GPU, and prints them as Markdown.
 
-The model is Command A+ in its published shapes, cut to four layers, with dummy weights.
+Models have their published shapes and dummy weights; Command A+ is cut to four layers.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,9 +17,10 @@ import torch
 import transformers as hf
 
 import checkpoints
-from cluster import Cluster, program, run
+from cluster import Cluster, run
 
 SHAPE = checkpoints.cut(checkpoints.PUBLISHED["command-a-plus"], layers=4)
+QWENS = [f"qwen3.5-{size}" for size in ("0.8b", "4b", "9b", "27b", "35b-a3b")]
 WORKLOADS = {
     "text": ["--workload", "text"],
     "one tile": ["--workload", "image", "--image-size", "512x512"],
@@ -56,13 +55,28 @@ def pytorch_ms_a_tile(folder: Path, tiles: int) -> float:
         return median_ms(lambda: tower(pixels), 7) / tiles
 
 
-def decode_weight_bytes(folder: Path) -> int:
-    """What one token reads: attention, the router, its experts, and the head."""
+def product_rate() -> float:
+    """Operations a second of cuBLAS on two 8192 x 8192 matrices."""
+    a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return 5 * 2 * 8192**3 / median_ms(lambda: [a @ a for _ in range(5)], 5) * 1e3
+
+
+def token_weights(folder: Path) -> tuple[int, int]:
+    """The weights that one token is multiplied by: in the layers, and in the head."""
     text = json.loads((folder / "config.json").read_text())["text_config"]
-    attention = 2 * (text["num_attention_heads"] + text["num_key_value_heads"]) * text["head_dim"]
-    mlps = text["num_experts_per_tok"] + text["num_shared_experts"]
-    layer = attention + text["num_experts"] + 3 * mlps * text["intermediate_size"]
-    return int(2 * text["hidden_size"] * (text["num_hidden_layers"] * layer + text["vocab_size"]))
+    qwen = text["model_type"].startswith("qwen")
+    heads = (3 if qwen else 2) * text["num_attention_heads"] + 2 * text["num_key_value_heads"]
+    rows = 0
+    for kind in text["layer_types"]:
+        if kind == "linear_attention":
+            values = text["linear_num_value_heads"]
+            rows += (2 * text["linear_num_key_heads"] + 3 * values) * 128 + 2 * values
+        else:
+            rows += heads * text["head_dim"]
+        mlps = text.get("num_experts_per_tok", 0) + text.get("num_shared_experts", 1)
+        width = text.get("moe_intermediate_size") or text["intermediate_size"]
+        rows += text.get("num_experts", 0) + 3 * mlps * width
+    return rows * text["hidden_size"], text["vocab_size"] * text["hidden_size"]
 
 
 def load(cluster: Cluster, *flags: object) -> dict[str, Any]:
@@ -84,7 +98,6 @@ def load(cluster: Cluster, *flags: object) -> dict[str, Any]:
 
 @contextmanager
 def serving(folder: Path, log: Path | None, *flags: str) -> Iterator[Cluster]:
-    start = time.perf_counter()
     with Cluster(
         folder,
         "--device",
@@ -92,10 +105,9 @@ def serving(folder: Path, log: Path | None, *flags: str) -> Iterator[Cluster]:
         "--load-format",
         "dummy",
         "--gpu-memory-utilization",
-        0.9,
+        0.95,
         *flags,
     ) as cluster:
-        print(f"\nReady {time.perf_counter() - start:.1f} s after the start.")
         try:
             yield cluster
         finally:
@@ -104,18 +116,21 @@ def serving(folder: Path, log: Path | None, *flags: str) -> Iterator[Cluster]:
                     file.write(cluster.log)
 
 
-def report_decode(cluster: Cluster, weight_bytes: int, bandwidth: float) -> None:
-    print("\n| Streams | Prompt tokens | ms a token | Experts a step | Share of read bandwidth |")
-    print("|---|---|---|---|---|")
-    for streams, requests in (1, 3), (16, 16):
-        flags = ["--concurrency", streams, "--num-prompts", requests, "--num-warmups", 0]
-        result = load(cluster, *flags, "--input-len", 268, "--max-tokens", 128)
-        ms = result["tpot_ms"]["p50"]
-        share = f"{weight_bytes / ms * 1e3 / bandwidth:.0%}" if streams == 1 else ""
-        print(
-            f"| {streams} | {result['mean_input_tokens']:.0f} | {ms:.2f} "
-            f"| {result['experts_a_step']:.1f} | {share} |"
-        )
+def report_rates(name: str, cluster: Cluster, folder: Path, ceilings: tuple[float, float]) -> None:
+    """One row: a stream decoding after about 1,024 tokens, and a prefill of about 8,192."""
+    layers, head = token_weights(folder)
+    alone = ["--concurrency", 1, "--num-prompts", 3, "--num-warmups", 1]
+    decode = load(cluster, *alone, "--input-len", 268, "--max-tokens", 64)
+    prefill = load(cluster, *alone, "--input-len", 2120, "--max-tokens", 1)
+    step, first = decode["tpot_ms"]["p50"], prefill["ttft_ms"]["p50"]
+    tokens = prefill["mean_input_tokens"]
+    experts = f"{decode['experts_a_step']:.0f}, {prefill['experts_a_step']:.0f}"
+    print(
+        f"| {name} | {decode['mean_input_tokens']:.0f} | {step:.2f} "
+        f"| {2 * (layers + head) / step * 1e3 / ceilings[0]:.0%} | {tokens:.0f} | {first:.0f} "
+        f"| {tokens / first * 1e3:,.0f} | {2 * layers * tokens / first * 1e3 / ceilings[1]:.0%} "
+        f"| {experts if decode['experts_a_step'] else ''} |"
+    )
 
 
 def report_first_tokens(cluster: Cluster) -> None:
@@ -132,27 +147,44 @@ def report_first_tokens(cluster: Cluster) -> None:
             )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log", type=Path, help="a file for the clusters' logs")
-    log = parser.parse_args().log
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        checkpoints.write_weightless(SHAPE, folder)
-        bandwidth = read_bandwidth()
-        print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s.")
-        print(f"PyTorch's tower, ms a tile in batches of 16: {pytorch_ms_a_tile(folder, 16):.2f}")
-        torch.cuda.empty_cache()
-        print("Tessera's encoder, ms a tile by batch size: ", end="")
-        sys.stdout.flush()
-        subprocess.run([program("time_tower"), folder], check=True, stderr=subprocess.STDOUT)
+def report_pictures(folder: Path, log: Path | None) -> None:
+    print(f"\nPyTorch's tower, ms a tile in batches of 16: {pytorch_ms_a_tile(folder, 16):.2f}")
+    torch.cuda.empty_cache()
+    print(f"Tessera's encoder, ms a tile by batch size: {run('time_tower', folder).stdout}")
+    for flag in "--enable-cross-request-batching", "--no-enable-cross-request-batching":
+        with serving(folder, log, flag) as cluster:
+            print(f"\nWith {flag}:")
+            report_first_tokens(cluster)
 
-        with serving(folder, log) as cluster:
-            report_decode(cluster, decode_weight_bytes(folder), bandwidth)
-            report_first_tokens(cluster)
-        with serving(folder, log, "--no-enable-cross-request-batching") as cluster:
-            print("Without cross-request batching:")
-            report_first_tokens(cluster)
+
+def main() -> None:
+    parts = ["command-a-plus", *QWENS, "pictures"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(parts)}")
+    parser.add_argument("--log", type=Path, help="a file for the clusters' logs")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part called {unknown.pop()}")
+
+    ceilings = read_bandwidth(), product_rate()
+    torch.cuda.empty_cache()
+    print(
+        f"{torch.cuda.get_device_name()}: reads {ceilings[0] / 1e12:.2f} TB/s, "
+        f"multiplies {ceilings[1] / 1e12:.0f} TFLOP/s.\n\n"
+        "| Model | Context | ms a token | Of bandwidth | Prompt | TTFT, ms | Tokens/s | Of cuBLAS "
+        "| Experts a step |\n|---|---|---|---|---|---|---|---|---|"
+    )
+    for part in args.parts or parts:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            checkpoints.write_weightless(
+                checkpoints.PUBLISHED[part] if part in QWENS else SHAPE, folder
+            )
+            if part == "pictures":
+                report_pictures(folder, args.log)
+                continue
+            with serving(folder, args.log) as cluster:
+                report_rates(part, cluster, folder, ceilings)
 
 
 if __name__ == "__main__":

@@ -24,12 +24,13 @@ run_part() {
     ops) kernels env ;;
     memcheck | racecheck | synccheck) kernels compute-sanitizer --tool "$1" --error-exitcode 1 ;;
     load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
+    graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
     logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
     *) echo "there is no part called $1" && return 1 ;;
     esac
 }
 
-(($#)) || set -- ops memcheck racecheck synccheck load logits
+(($#)) || set -- ops memcheck racecheck synccheck load graphs logits
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 for part; do
