@@ -170,11 +170,11 @@ void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, u
 }
 
 void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile,
-                                 uint32_t stage) {
-    if (stage == 0)
+                                 uint32_t layer) {
+    if (layer == 0)
         pass_load(&r->large, &r->large_staging.inputs, tile, 1);
-    pass_run_stage(&r->large, stage);
-    end_launch(r, &r->large, stage + 1 == r->info.n_stages ? r->large_staging.rows : NULL);
+    pass_run_stage(&r->large, layer);
+    end_launch(r, &r->large, layer + 1 == r->info.n_stages ? r->large_staging.rows : NULL);
 }
 
 bool encoder_runner_ready(struct encoder_runner *r) {
@@ -187,4 +187,8 @@ enum status encoder_runner_collect(struct encoder_runner *r, const void **rows, 
     r->dev->op->fence_wait(r->dev, index);
     *rows = r->results[index];
     return device_status(r->dev, err);
+}
+
+uint32_t encoder_runner_progress(const struct encoder_runner *r) {
+    return r->dev->op->progress(r->dev);
 }

@@ -45,11 +45,15 @@ enum status encoder_runner_measure(const struct encoder_runner *r, uint32_t widt
 /* Copies the pixels of n >= 1 measured tiles that fit max_patches together. A GPU returns at once
  * and a CPU when the work is done. At most BATCHES_IN_FLIGHT launches may be uncollected. */
 void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, uint32_t n);
-/* Launches one stage of a large tile, so that batches can run between its stages. They go in order
- * from 0, each after the one before is collected; starting again at 0 gives up the earlier tile. */
-void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile, uint32_t stage);
+/* Launches one stage of a large tile, which is one layer, so that batches can run between its
+ * stages. They go in order from 0, each after the one before is collected; starting again at 0
+ * gives up the earlier tile. */
+void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile, uint32_t layer);
 /* Whether encoder_runner_collect would return without waiting. */
 bool encoder_runner_ready(struct encoder_runner *r);
 /* Waits for the oldest launch. *rows holds its tiles' rows one after another, and is valid until
  * the next launch; it is NULL for a stage that is not the last. Failure is fatal. */
 enum status encoder_runner_collect(struct encoder_runner *r, const void **rows, struct error *err);
+/* Changes many times in the course of a long launch, and stands still if the device hangs. A short
+ * launch need not change it. Any thread may call this one. */
+uint32_t encoder_runner_progress(const struct encoder_runner *r);

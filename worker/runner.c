@@ -308,3 +308,7 @@ void runner_close(struct runner *r) {
 const struct runner_info *runner_info(const struct runner *r) {
     return &r->info;
 }
+
+uint32_t runner_progress(const struct runner *r) {
+    return r->dev->op->progress(r->dev);
+}

@@ -43,3 +43,6 @@ void runner_launch(struct runner *r, const struct step *step);
 bool runner_ready(struct runner *r);
 /* Waits for the oldest step. *out is valid until the next launch. Failure is fatal. */
 enum status runner_collect(struct runner *r, struct step_result *out, struct error *err);
+/* Changes many times in the course of a long launch, and stands still if the device hangs. A short
+ * launch need not change it. Any thread may call this one. */
+uint32_t runner_progress(const struct runner *r);

@@ -257,6 +257,9 @@ struct ops {
     bool (*fence_passed)(struct device *d, uint32_t fence);
     void (*fence_wait)(struct device *d, uint32_t fence);
 
+    /* Changes as queued work gets done, many times in a long step. Any thread may call this one. */
+    uint32_t (*progress)(struct device *d);
+
     /* The remaining device-level entries are NULL on a CPU. */
     void (*memory)(struct device *d, uint64_t *total, uint64_t *available);
     /* Ops between these two are recorded and not run. The device owns the graph. */

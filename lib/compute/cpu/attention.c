@@ -119,8 +119,9 @@ VECTORISED static void attention_task(const void *context, uint32_t index) {
     }
     memset(b.out, 0, sizeof(float) * b.n * b.width);
 
-    uint32_t end = b.visible[b.n - 1].end;
-    for (uint32_t key = b.visible[0].begin; key < end; key += KEYS)
+    uint32_t end = visible_keys(op, &b.seq, (b.first + b.n - 1) / group_size(op)).end;
+    for (uint32_t key = visible_keys(op, &b.seq, b.first / group_size(op)).begin; key < end;
+         key += KEYS)
         attend_to(&b, key, MIN(end - key, (uint32_t)KEYS));
 
     for (uint32_t i = 0; i < b.n; i++) {

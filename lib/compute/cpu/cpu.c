@@ -37,6 +37,10 @@ static bool cpu_fence_passed(struct device *d, uint32_t fence) {
     return true;
 }
 
+static uint32_t cpu_progress(struct device *d) {
+    return team_progress(cpu_team(d));
+}
+
 static bool cpu_takes_head_dim(uint32_t dim) {
     return dim % 8 == 0 && dim <= CPU_MAX_HEAD_DIM;
 }
@@ -50,6 +54,7 @@ static const struct ops cpu_ops = {
     .fence_set = cpu_fence,
     .fence_passed = cpu_fence_passed,
     .fence_wait = cpu_fence,
+    .progress = cpu_progress,
     .takes_head_dim = cpu_takes_head_dim,
     .experts_scratch = cpu_experts_scratch,
     .deltanet_scratch = cpu_deltanet_scratch,

@@ -18,7 +18,7 @@ enum {
 
 struct team {
     _Atomic uint64_t ticket; /* the number of tasks << 32 | the next one */
-    _Atomic uint32_t done, sleepers;
+    _Atomic uint32_t done, sleepers, progress;
     team_task *task; /* read only by a thread that holds an unfinished task */
     const void *context;
     pthread_mutex_t lock;
@@ -32,12 +32,22 @@ static bool is_task(uint64_t ticket) {
     return (uint32_t)ticket < ticket >> 32;
 }
 
+/* A count that loses some additions still changes, and costs no locked instruction. */
+static void note_progress(struct team *team) {
+    atomic_store_explicit(&team->progress, team_progress(team) + 1, memory_order_relaxed);
+}
+
+uint32_t team_progress(const struct team *team) {
+    return atomic_load_explicit(&team->progress, memory_order_relaxed);
+}
+
 static void take_tasks(struct team *team) {
     while (is_task(team->ticket)) {
         uint64_t ticket = team->ticket++;
         if (!is_task(ticket))
             return;
         team->task(team->context, (uint32_t)ticket);
+        note_progress(team);
         team->done++;
     }
 }
@@ -98,8 +108,10 @@ void team_free(struct team *team) {
 
 void team_run(struct team *team, team_task *task, const void *context, uint32_t n, uint64_t work) {
     if (n < 2 || work < WORTH_SHARING || !team->n_threads) {
-        for (uint32_t i = 0; i < n; i++)
+        for (uint32_t i = 0; i < n; i++) {
             task(context, i);
+            note_progress(team);
+        }
         return;
     }
     team->task = task;

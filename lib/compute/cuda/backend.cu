@@ -34,6 +34,7 @@ void close_device(device *d) {
     }
     blas_close(c->blas);
     cudaFree(c->workspace);
+    cudaFreeHost(const_cast<uint32_t *>(c->progress));
     for (cudaEvent_t fence : c->fences)
         if (fence)
             cudaEventDestroy(fence);
@@ -85,6 +86,10 @@ void fence_wait(device *d, uint32_t fence) {
     cuda_check(d, cudaEventSynchronize(cuda(d)->fences[fence]), "queued work");
 }
 
+uint32_t progress(device *d) {
+    return *cuda(d)->progress;
+}
+
 void memory(device *d, uint64_t *total, uint64_t *available) {
     cuda_check(d, cudaMemGetInfo(available, total), "reading the free memory");
 }
@@ -122,6 +127,7 @@ ops make_ops() {
     table.fence_set = fence_set;
     table.fence_passed = fence_passed;
     table.fence_wait = fence_wait;
+    table.progress = progress;
     table.memory = memory;
     table.record_begin = record_begin;
     table.record_end = record_end;
@@ -174,6 +180,10 @@ extern "C" __attribute__((visibility("default"))) device *tessera_cuda_open(cons
     cuda_check(c, cudaStreamCreateWithFlags(&c->stream, cudaStreamNonBlocking), "opening the GPU");
     for (cudaEvent_t &fence : c->fences)
         cuda_check(c, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "making a fence");
+    uint32_t *mark = nullptr;
+    if (cuda_check(c, cudaMallocHost(&mark, sizeof *mark), "reserving host memory"))
+        *mark = 0;
+    c->progress = mark;
     if (cuda_check(c, cudaMalloc(&c->workspace, WORKSPACE_BYTES), "reserving the workspace"))
         c->blas = blas_open(c);
     if (c->error.code == ST_OK)

@@ -20,6 +20,9 @@ struct CudaDevice : device {
     cudaEvent_t fences[DEVICE_FENCES];
     uint32_t multiprocessors;
     void *workspace;
+    /* In host memory. Large norms, which every layer of a long step has, each write a new value. */
+    volatile uint32_t *progress;
+    uint32_t marks;
     Blas *blas;
     graph *graphs;
 };

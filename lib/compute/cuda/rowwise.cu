@@ -69,10 +69,12 @@ __global__ void pool_kernel(const pool_op op) {
 /* norm: the row stays in registers, HELD times eight values a thread, and its sums have a fixed
  * order. A narrow row gets one warp, and then needs no barrier. */
 template <class In, uint32_t HELD, bool ONE_WARP>
-__global__ void norm_kernel(const norm_op op) {
+__global__ void norm_kernel(const norm_op op, volatile uint32_t *progress, uint32_t mark) {
     const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y, n = op.y.cols;
     if (row >= op.y.rows)
         return;
+    if (progress && row == 0 && threadIdx.x == 0)
+        *progress = mark;
     const In *x = row_of<In>(op.x, op.index ? op.index[row] : row);
     auto column = [](uint32_t h) { return (h * blockDim.x + threadIdx.x) * 8; };
     auto mean_of = [n](float sum) {
@@ -110,14 +112,16 @@ __global__ void norm_kernel(const norm_op op) {
 
 template <class In>
 void run_norm(device *d, const norm_op &op) {
-    constexpr uint32_t NARROW = 5, WIDE = 4, WARP_ROWS = 4;
+    constexpr uint32_t NARROW = 5, WIDE = 4, WARP_ROWS = 4, LONG_STEP_ROWS = 512;
     static_assert(NORM_MAX_COLS / (WIDE * 8) <= 512, "a block's registers must fit");
+    volatile uint32_t *progress = op.y.rows > LONG_STEP_ROWS ? cuda(d)->progress : nullptr;
+    uint32_t mark = ++cuda(d)->marks;
     if (op.y.cols <= NARROW * 8 * 32)
         launch(d, {"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}},
-               norm_kernel<In, NARROW, true>, op);
+               norm_kernel<In, NARROW, true>, op, progress, mark);
     else
         launch(d, {"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32},
-               norm_kernel<In, WIDE, false>, op);
+               norm_kernel<In, WIDE, false>, op, progress, mark);
 }
 
 } // namespace

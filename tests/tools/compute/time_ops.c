@@ -27,7 +27,7 @@ static struct tensor pool(uint32_t mebi_values, float std) {
 static struct tensor view(struct tensor from, enum dtype type, uint32_t rows, uint32_t cols,
                           uint32_t index) {
     struct tensor t = {from.data, type, rows, cols, cols};
-    t.data = tensor_row(t, rows * (index % (tensor_bytes(from) / tensor_bytes(t))));
+    t.data = tensor_row(t, rows * (index % (tensor_bytes(from) / MAX(tensor_bytes(t), 1))));
     return t;
 }
 

@@ -142,7 +142,7 @@ static void rope_head(const struct rope_store_op *op, uint32_t row, uint32_t hea
     uint32_t dim = op->heads.dim, pairs = head < op->heads.q + op->heads.kv ? op->rope.pairs : 0;
     const struct norm *n = head < op->heads.q ? &op->q_norm : &op->k_norm;
     struct tensor from = tensor_cols(op->qkv, head * dim, dim);
-    double x[256], scale = 1 / sqrt(dot(from, row, from, row) / dim + n->eps);
+    double x[256] = {0}, scale = 1 / sqrt(dot(from, row, from, row) / dim + n->eps);
     for (uint32_t c = 0; c < dim; c++)
         x[c] = at(from, row, c) *
                (n->gain.data && head < op->heads.q + op->heads.kv ? scale * at(n->gain, 0, c) : 1);

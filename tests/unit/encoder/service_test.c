@@ -46,9 +46,10 @@ void encoder_runner_launch(struct encoder_runner *r, const struct tile *tiles, u
     stage.launched++;
 }
 
-void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile, uint32_t step) {
+void encoder_runner_launch_stage(struct encoder_runner *r, const struct tile *tile,
+                                 uint32_t layer) {
     (void)tile;
-    if (step == STAGES - 1) {
+    if (layer == STAGES - 1) {
         r->huge_rows = xcalloc(HUGE_ROWS, ROW_BYTES);
         for (uint32_t i = 0; i < HUGE_ROWS; i++)
             r->huge_rows[i] = i;
