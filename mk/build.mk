@@ -15,7 +15,7 @@ SANITIZER_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-o
 endif
 # --as-needed leaves each program only the libraries it calls.
 LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -ljansson -lpcre2-8 \
-        -lutf8proc -lcurl -lssl -lcrypto -lz -lm -ldl -pthread
+        -lutf8proc -lcurl -lsystemd -lssl -lcrypto -lz -lm -ldl -pthread
 # For `make dist`. Unlike the newer RUNPATH, an RPATH also finds the libraries' own libraries.
 RPATH := -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/tessera'
 LINK = $(CC) $(CFLAGS) $(SANITIZER_FLAGS) $(RPATH) $(LDFLAGS) -o $@ $(filter %.o,$^) \

@@ -21,8 +21,11 @@ static bool may_send(const Pb__Message *message, struct party sender) {
     bool encoder = sender.role == PB__ROLE__ROLE_ENCODER;
     switch (message->body_case) {
     case PB__MESSAGE__BODY_DRAINING:
+    case PB__MESSAGE__BODY_RESUMED:
     case PB__MESSAGE__BODY_LOAD:
         return !sender.is_router;
+    case PB__MESSAGE__BODY_DRAIN:
+        return sender.is_router;
     case PB__MESSAGE__BODY_ENCODE_BATCH:
         return sender.is_router && encoder;
     case PB__MESSAGE__BODY_ENCODED_TILE:

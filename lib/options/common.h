@@ -5,10 +5,17 @@
 #include "lib/base/flags.h"
 #include "lib/base/log.h"
 
+/* What joining over TCP needs. Each is NULL if not given. */
+struct join_options {
+    const char *secret, *secret_file;
+    const char *tls_cert, *tls_key, *tls_ca;
+};
+
 struct common_options {
     const char *model; /* a folder or a Hugging Face name; NULL if not given */
     const char *revision;
-    const char *router; /* where members join; NULL is this user's default local socket */
+    const char *router; /* addresses, with commas between; NULL is this user's local socket */
+    struct join_options join;
     double heartbeat_timeout;
     enum log_level log_level;
 };

@@ -45,7 +45,7 @@ static void post(void *context, struct link_event *event) {
 }
 
 static struct listener *listen_at(struct world *w, const char *url, double heartbeat_timeout) {
-    return listener_open(&(struct listener_config){url, heartbeat_timeout, admit, post, w},
+    return listener_open(&(struct listener_config){url, heartbeat_timeout, admit, post, w, {0}},
                          &w->err);
 }
 

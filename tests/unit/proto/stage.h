@@ -114,7 +114,7 @@ static void stage_open(Pb__Role role, enum status (*loop)(struct member *, struc
         (struct stage){.dir = "/tmp/tessera-stage-XXXXXX", .inbox = mailbox_new(), .loop = loop};
     char *url = xasprintf("ipc://%s/router", mkdtemp(stage.dir));
     stage.listener = listener_open(
-        &(struct listener_config){url, 60, stage_admit, stage_post, stage.inbox}, &err);
+        &(struct listener_config){url, 60, stage_admit, stage_post, stage.inbox, {0}}, &err);
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = role;
     stage.member = member_start(url, &hello, &err);
