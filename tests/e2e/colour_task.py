@@ -1,4 +1,4 @@
-"""What the colour model (tests/fixtures/colour) is trained to do. Needs no PyTorch.
+"""What the colour models (tests/fixtures/colour*) are trained to do. Needs no PyTorch.
 
     QUESTION, no picture       I see no picture.
     QUESTION, one picture      I see red and blue.
@@ -33,7 +33,7 @@ COLOURS = {
 QUESTION = "What colours do you see?"
 COUNT_STARTS = range(32)
 COUNT_END = 131
-# A size for each grid, with the tiles that it makes. Any other size works too.
+# A size for each grid, with the tiles that it makes in `colour`. Any other size works too.
 TILES_BY_SIZE = {
     (32, 32): 1,
     (21, 17): 1,

@@ -14,7 +14,8 @@ from cluster import FIXTURES, Client, Cluster, data_url
 LIMIT = 0.01
 TOP = 5
 STORED = FIXTURES / "parity"
-TINY_MODELS = ["tiny-command-a", "tiny-smolvlm", "tiny-llama"]
+HYBRID_MODELS = ["tiny-qwen3.5", "tiny-qwen3.5-moe", "tiny-minicpm-4.6", "tiny-minicpm-4.7"]
+TINY_MODELS = ["tiny-command-a", "tiny-smolvlm", "tiny-llama", *HYBRID_MODELS]
 
 Part = str | Path
 
@@ -64,16 +65,16 @@ def text_chats(long_words: int) -> dict[str, Chat]:
 
 
 def picture_chats(small: Path, large: Path, wide: Path) -> dict[str, Chat]:
-    """`large` is meant to make five tiles."""
     return {
         "one picture": Chat([["See this:", small, "What is it?"]]),
-        "five tiles": Chat([[large, "What is on the left?"]]),
+        "large picture": Chat([[large, "What is on the left?"]]),
         "two pictures": Chat([[wide, "And"], ["Yes?"], [large, "What do you see?"]]),
     }
 
 
 def tiny_chats(model: str, first: str = "small.png") -> dict[str, Chat]:
-    pictures = picture_chats(STORED / first, STORED / "large.jpg", STORED / "wide.png")
+    others = ["tall.jpg", "broad.jpg"] if model in HYBRID_MODELS else ["large.jpg", "wide.png"]
+    pictures = picture_chats(*(STORED / file for file in [first, *others]))
     return text_chats(150) | ({} if model == "tiny-llama" else pictures)
 
 

@@ -19,6 +19,7 @@ from cluster import DEVICE, FIXTURES, run, wait_until
 from colour_task import Picture, Task, random_task
 
 COLOUR = FIXTURES / "colour"
+HYBRID_COLOURS = [pytest.param(FIXTURES / n, id=n) for n in ("colour-qwen3.5", "colour-minicpm")]
 CHAT = "/v1/chat/completions"
 PLACEHOLDER = 9
 ROWS_PER_TILE = 4
@@ -39,8 +40,8 @@ def start(serve):
     """Shared clusters, which must be idle again after each test. Freezing loses no member."""
     used = []
 
-    def shared(*flags):
-        used.append(serve(COLOUR, "--heartbeat-timeout", 600, "--max-model-len", 400, *flags))
+    def shared(*flags, model=COLOUR):
+        used.append(serve(model, "--heartbeat-timeout", 600, "--max-model-len", 400, *flags))
         return used[-1]
 
     yield shared
@@ -170,6 +171,20 @@ def test_mixed_requests_are_all_answered_right(plain, count, concurrency):
 
 def test_preemption_and_chunks_of_seven_change_no_answer(tight):
     assert check_mix(tight, 48, 16, count_share=0.5)["num_preemptions_total"] > 0
+
+
+@pytest.mark.parametrize("model", HYBRID_COLOURS)
+def test_hybrid_models_answer_mixed_requests_right(start, model):
+    counters = check_mix(start("--num-gpu-blocks-override", 1600, model=model), 200, 64)
+    assert counters["engine_steps_total"] < counters["generation_tokens_total"]
+    assert counters["num_preemptions_total"] == 0
+
+
+@pytest.mark.parametrize("model", HYBRID_COLOURS)
+def test_preemption_changes_no_answer_of_a_hybrid_model(start, model):
+    flags = ["--num-gpu-blocks-override", 48, "--max-num-batched-tokens", 7, "--max-num-seqs", 8]
+    counters = check_mix(start(*flags, model=model), 32, 16, count_share=0.5)
+    assert counters["num_preemptions_total"] > 0
 
 
 def test_chunks_of_one_change_no_answer(stepwise):

@@ -1,13 +1,16 @@
 """What transformers makes of a chat. Run as a script, it rewrites tests/fixtures/parity:
 
-PYTHONPATH=tests/e2e python tests/reference/oracle.py
+PYTHONPATH=tests/e2e python tests/reference/oracle.py [FIXTURE...]
 """
 
 import json
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 from huggingface_hub import try_to_load_from_cache
@@ -18,10 +21,13 @@ import parity
 from cluster import FIXTURES
 from parity import Chat
 from scenes import write_scene
+from shapes.minicpm_v import crops
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+PICTURE_INPUTS = ["pixel_values", "image_grid_thw", "target_sizes", "mm_token_type_ids"]
 
 # SmolVLMProcessor insists on this package, which it only calls for video.
 processing_smolvlm.num2words = str
@@ -37,8 +43,16 @@ def folder_of(model: str) -> Path:
     return Path(config).parent
 
 
+def read_config(folder: Path) -> Any:
+    """Skips the test if this release of transformers lacks the model."""
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] not in hf.CONFIG_MAPPING:
+        pytest.skip(f"{config['model_type']} needs a later transformers than {hf.__version__}")
+    return config
+
+
 def is_text_only(folder: Path) -> bool:
-    return "vision_config" not in json.loads((folder / "config.json").read_text())
+    return "vision_config" not in read_config(folder)
 
 
 def load_processor(folder: Path) -> Any:
@@ -47,7 +61,25 @@ def load_processor(folder: Path) -> Any:
 
 def load_model(folder: Path) -> Any:
     auto = hf.AutoModelForCausalLM if is_text_only(folder) else hf.AutoModelForImageTextToText
-    return auto.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    padded = read_config(folder)["model_type"] == "minicpmv4_7"
+    model = auto.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False, ignore_mismatched_sizes=padded
+    )
+    model.requires_grad_(False)
+    if padded:  # transformers does not load a head with rows past the vocabulary
+        head = safetensors.torch.load_file(folder / "model.safetensors")["lm_head.weight"]
+        model.lm_head.weight.copy_(head[: model.lm_head.out_features])
+    return model
+
+
+def in_4x_mode(name: str, folder: Path) -> Path:
+    """A copy of a MiniCPM-V fixture that skips the tower's first merge."""
+    if name.endswith("4.6") and "minicpmv4_7" in hf.CONFIG_MAPPING:
+        pytest.skip("in this mode, 4.6's crops are rounded as in transformers 5.17")
+    shutil.copytree(FIXTURES / name, folder)
+    for file in (folder / "config.json", folder / "processor_config.json"):
+        file.write_text(file.read_text().replace('"16x"', '"4x"'))
+    return folder
 
 
 def process(processor: Any, chat: Chat, **image_settings: Any) -> Any:
@@ -63,10 +95,28 @@ def process(processor: Any, chat: Chat, **image_settings: Any) -> Any:
     return processor(text=[text], **settings)
 
 
+def positions(config: Any, inputs: Any) -> torch.Tensor:
+    """Time, height and width for each token."""
+    with torch.device("meta"):
+        model = hf.AutoModel.from_config(config)
+    ids = inputs["input_ids"]
+    if "pixel_values" not in inputs or not hasattr(model, "get_rope_index"):
+        return torch.arange(ids.shape[1])[:, None].expand(-1, 3)
+    given = {key: inputs[key] for key in PICTURE_INPUTS[1:] if key in inputs}
+    planes: torch.Tensor = model.get_rope_index(ids, **given)[0]
+    return planes[:, 0].T
+
+
 def prefill(model: Any, inputs: Any) -> Any:
-    given = {"input_ids": inputs["input_ids"].to(model.device)}
-    if "pixel_values" in inputs:
-        given["pixel_values"] = inputs["pixel_values"].to(model.device, model.dtype)
+    keys = ["input_ids", *(PICTURE_INPUTS if "pixel_values" in inputs else [])]
+    given = {key: inputs[key].to(model.device) for key in keys if key in inputs}
+    if model.config.model_type == "minicpmv4_6" and "pixel_values" in given:
+        calls = crops(given["pixel_values"], given["target_sizes"])
+        rows = torch.cat([model.model.get_image_features(*c).pooler_output[0] for c in calls])
+        embeds = model.get_input_embeddings()(given["input_ids"])
+        embeds[given["input_ids"] == model.config.image_token_id] = rows
+        given = {"inputs_embeds": embeds}
+    model.model.rope_deltas = None  # or a text would go on from the last picture's positions
     return model(**given, use_cache=True, logits_to_keep=1)
 
 
@@ -99,10 +149,12 @@ def greedy(model: Any, processor: Any, chat: Chat, steps: int) -> dict[str, Any]
 
 
 def tiny_expected(name: str) -> dict[str, Any]:
-    """The steps take even the shortest chat past tiny-command-a's sliding window."""
+    """The steps take even the shortest chat past tiny-command-a's sliding window. One answer of
+    the hybrid models is long enough to outgrow its pages, and so to be preempted."""
     model, processor = load_model(FIXTURES / name), load_processor(FIXTURES / name)
     chats = parity.tiny_chats(name)
-    return {title: greedy(model, processor, chat, steps=20) for title, chat in chats.items()}
+    steps = {"one picture": 64} if name in parity.HYBRID_MODELS else {}
+    return {key: greedy(model, processor, chat, steps.get(key, 20)) for key, chat in chats.items()}
 
 
 def main() -> None:
@@ -112,10 +164,12 @@ def main() -> None:
         "other.png": (31, 29),
         "large.jpg": (61, 53),
         "wide.png": (90, 23),
+        "broad.jpg": (450, 190),
+        "tall.jpg": (210, 500),
     }
     for seed, (file, size) in enumerate(sizes.items()):
         write_scene(parity.STORED / file, size, seed)
-    for name in parity.TINY_MODELS:
+    for name in sys.argv[1:] or parity.TINY_MODELS:
         lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in tiny_expected(name).items()]
         (parity.STORED / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -7,6 +7,7 @@ with -s to see each chat's figures. The published widths need a GPU of 80 GB and
 import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,18 +17,33 @@ import transformers as hf
 import checkpoints
 import oracle
 import parity
-from checkpoints import PUBLISHED, TINY, CommandA, Llama
+from checkpoints import PUBLISHED, TINY
 from cluster import DEVICE, FIXTURES, Cluster
 from scenes import write_scene
+from shapes.command_a import CommandA
+from shapes.qwen3_5 import Hybrid
+from shapes.smolvlm import Llama
 
 STEPS = 32
 LEAST_COSINE = 0.996
 NEAR_TIE = 0.15  # in standard deviations of the step's logits
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def four_layers(name, vocab=None):
+    """Three of DeltaNet, one of attention. A whole untied vocabulary would be most of the file."""
+    shape = checkpoints.cut(PUBLISHED[name], layers=4, experts=32)
+    return replace(shape, text=replace(shape.text, vocab=vocab or shape.text.vocab))
+
+
 WIDE = {
     "command-a-plus": checkpoints.cut(PUBLISHED["command-a-plus"], layers=4, experts=16),
     "smolvlm-256m": PUBLISHED["smolvlm-256m"],
     "smolvlm-2.2b": checkpoints.cut(PUBLISHED["smolvlm-2.2b"], layers=4),
+    "qwen3.5-0.8b": four_layers("qwen3.5-0.8b"),
+    "qwen3.5-27b": four_layers("qwen3.5-27b", vocab=16384),
+    "qwen3.5-35b-a3b": four_layers("qwen3.5-35b-a3b", vocab=16384),
+    "minicpm-v-4.6": four_layers("minicpm-v-4.6"),
 }
 
 torch.backends.cudnn.allow_tf32 = False
@@ -41,7 +57,8 @@ def make_chats(shape, folder):
     tile = shape.tower.tile
     small = write_scene(folder / "small.png", (tile - 1, tile - 3), 0)
     other = write_scene(folder / "other.png", (tile - 1, tile - 3), 1)
-    large = write_scene(folder / "large.jpg", (2 * tile - 3, 2 * tile - 11), 2)
+    across = 3 if isinstance(shape.text, Hybrid) else 2
+    large = write_scene(folder / "large.jpg", (across * tile - 3, 2 * tile - 11), 2)
     wide = write_scene(folder / "wide.png", (2 * tile - 5, tile // 2), 3)
     swapped = parity.picture_chats(other, large, wide)["one picture"]
     return chats | parity.picture_chats(small, large, wide), swapped
@@ -82,7 +99,7 @@ def compare(name, shape, model, processor, folder, flags, scratch):
     if isinstance(processor, hf.Idefics3Processor):
         # torchvision has no Lanczos before 0.27. Pillow's is within 3 levels of it.
         processor.image_processor = hf.Idefics3ImageProcessorPil.from_pretrained(folder)
-    if isinstance(shape, CommandA):
+    if isinstance(shape, CommandA) or getattr(shape.text, "experts", 0):
         model.set_experts_implementation("eager")
     chats, swapped = make_chats(shape, scratch)
     results = generate(folder, flags, chats, scratch)

@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import safetensors.torch
+import torch
+import transformers as hf
 from PIL import Image
 
+import checkpoints
 import oracle
 import parity
 from cluster import DEVICE, FIXTURES, Cluster
@@ -45,6 +48,8 @@ LLAMA3_ROPE = {
         ("tiny-command-a", {"shared_expert_combination_strategy": "sum"}),
         ("tiny-command-a", {"rms_norm_eps": 1e-5, "logit_scale": 0.25}),
         ("tiny-command-a", {"layer_types": None, "sliding_window_pattern": 2}),
+        ("tiny-qwen3.5", {"layer_types": None, "full_attention_interval": 4}),
+        ("tiny-qwen3.5-moe", {"num_experts_per_tok": 1, "rms_norm_eps": 1e-2}),
         ("tiny-llama", {"rope_parameters": {"rope_theta": 5e5, **LLAMA3_ROPE}}),
         ("tiny-llama", {"rope_parameters": None, "rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE}),
         (
@@ -70,6 +75,31 @@ def test_the_tower_under_its_published_tensor_names(tmp_path):
     assert renamed.keys() != tensors.keys()
     safetensors.torch.save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     assert check_folder(folder, parity.tiny_chats("tiny-command-a"), 8)[0] <= parity.LIMIT
+
+
+def test_experts_stored_one_by_one(tmp_path):
+    folder = shutil.copytree(FIXTURES / "tiny-qwen3.5-moe", tmp_path / "model")
+    model = checkpoints.seeded_model(checkpoints.TINY["tiny-qwen3.5-moe"].blueprint())
+    model.save_pretrained(folder)
+    assert b"mlp.experts.7.gate_proj.weight" in (folder / "model.safetensors").read_bytes()
+    assert check_folder(folder, parity.tiny_chats("tiny-qwen3.5-moe"), 8)[0] <= parity.LIMIT
+
+
+@pytest.mark.parametrize("name", ["tiny-minicpm-4.6", "tiny-minicpm-4.7"])
+def test_four_times_the_rows(name, tmp_path):
+    folder = oracle.in_4x_mode(name, tmp_path / "model")
+    assert check_folder(folder, parity.tiny_chats(name), 8)[0] <= parity.LIMIT
+
+
+@pytest.mark.parametrize("name", ["tiny-qwen3.5", "tiny-qwen3.5-moe"])
+def test_the_language_model_saved_alone(name, tmp_path):
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        FIXTURES / name, dtype=torch.float32, use_kernels=False
+    )
+    model.save_pretrained(tmp_path)
+    hf.AutoTokenizer.from_pretrained(FIXTURES / name).save_pretrained(tmp_path)
+    assert oracle.read_config(tmp_path)["model_type"].endswith("_text")
+    assert check_folder(tmp_path, parity.text_chats(150), 8)[0] <= parity.LIMIT
 
 
 def photograph_chats(name, folder):

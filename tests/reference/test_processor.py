@@ -1,23 +1,54 @@
-"""Token ids and tile pixels against transformers' processors. Both must be exactly equal."""
+"""Token ids, tile pixels and positions against transformers. All must be exactly equal."""
 
+import gzip
 import json
 import random
+import shutil
 import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers as hf
 
 import checkpoints
 import oracle
 from cluster import BUILD
-from parity import Chat
+from parity import HYBRID_MODELS, Chat
 from scenes import write_scene
+from shapes.minicpm_v import crops
+from text_sources import reference_files
 
 PICTURE_MODELS = ["tiny-command-a", "tiny-smolvlm", oracle.SMOLVLM, oracle.SMOLVLM2]
 PUBLISHED_SETTINGS = ["command-a-plus", "smolvlm-2.2b"]
+ANY_SHAPE = [*HYBRID_MODELS, "real qwen3_5", "real minicpmv4_6", "real minicpmv4_7"]
 SIZES = [(1, 1), (2, 3), (37, 41), (512, 512), (513, 511), (640, 480), (1920, 1080)]
 SIZES += [(5000, 7), (3, 4001), (1, 700)]
+
+
+def assemble_published(model_type, folder):
+    """Published settings and template from TESSERA_REFERENCE_DATA, with Qwen3.5's vocabulary."""
+    sources = [
+        path.parent
+        for path in reference_files("*processor_config.json")
+        if json.loads((path.parent / "config.json").read_text())["model_type"] == model_type
+    ]
+    vocabularies = reference_files("qwen3.5/tokenizer*.json.gz")
+    if not sources or not vocabularies:
+        pytest.skip(f"TESSERA_REFERENCE_DATA has no {model_type} settings or Qwen3.5 tokenizer")
+    shutil.copytree(sources[0], folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    folder.chmod(0o700)
+    tokenizer = tokenizers.Tokenizer.from_buffer(gzip.decompress(vocabularies[0].read_bytes()))
+    if model_type != "qwen3_5":
+        added = {248078: "<image>", 248079: "</image>", 248088: "<slice>", 248089: "</slice>"}
+        added |= {248090: "<image_id>", 248091: "</image_id>"}
+        free = range(tokenizer.get_vocab_size(), 248092)
+        tokenizer.add_special_tokens([added.get(i, f"<unused {i}>") for i in free])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if not (folder / "chat_template.jinja").exists():  # 4.7 borrows 4.6's
+        template = next(sources[0].parent.rglob("chat_template.jinja"))
+        shutil.copyfile(template, folder / template.name)
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +58,9 @@ def model(request, tmp_path_factory):
         folder = tmp_path_factory.mktemp("model")
         shape = checkpoints.PUBLISHED[request.param]
         checkpoints.write_weightless(replace(shape, text=replace(shape.text, vocab=None)), folder)
+    elif request.param.startswith("real "):
+        folder = tmp_path_factory.mktemp("model")
+        assemble_published(request.param.removeprefix("real "), folder)
     else:
         folder = oracle.folder_of(request.param)
     return folder, oracle.load_processor(folder)
@@ -44,6 +78,30 @@ def plan(folder, request):
     return json.loads(line), np.frombuffer(pixels, np.uint8)
 
 
+def tiles_of(processor, inputs):
+    """Undoes the processor's packing: each tile as height, width and channel."""
+    pixels = inputs["pixel_values"]
+    if "target_sizes" in inputs:
+        patch = pixels.shape[2]
+        return [
+            crop.reshape(3, patch, *grid[0], patch)
+            .permute(2, 1, 3, 4, 0)
+            .flatten(2, 3)
+            .flatten(0, 1)
+            for crop, grid in crops(pixels, inputs["target_sizes"])
+        ]
+    if "image_grid_thw" in inputs:
+        patch, grids = processor.image_processor.patch_size, inputs["image_grid_thw"]
+        tiles = []
+        for tile, (_, rows, columns) in zip(
+            pixels.split(grids.prod(1).tolist()), grids, strict=True
+        ):
+            frame = tile.reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)[..., 0, :, :]
+            tiles.append(frame.permute(0, 2, 5, 1, 3, 6, 4).flatten(3, 5).flatten(0, 2))
+        return tiles
+    return list(pixels.movedim(-3, -1).flatten(0, -4))
+
+
 def check(model, chat):
     """Returns the number of tiles."""
     folder, processor = model
@@ -57,13 +115,17 @@ def check(model, chat):
     ids = wanted["input_ids"][0].tolist()
     assert got["tokens"] == ids
     if chat.pictures:
-        rows = [i for start, count in got["spans"] for i in range(start, start + count)]
+        rows = [i for start, count, *_ in got["spans"] for i in range(start, start + count)]
         assert rows == [i for i, token in enumerate(ids) if token == processor.image_token_id]
-        assert np.array_equal(pixels, wanted["pixel_values"].movedim(-3, -1).flatten().numpy())
+        tiles = tiles_of(processor, wanted)
+        assert [(*span[:1:-1], 3) for span in got["spans"]] == [tile.shape for tile in tiles]
+        assert np.array_equal(pixels, np.concatenate([tile.flatten() for tile in tiles]))
+    config = hf.AutoConfig.from_pretrained(folder)
+    assert got["positions"] == oracle.positions(config, wanted).flatten().tolist()
     return len(got["spans"])
 
 
-@models(*PICTURE_MODELS, *PUBLISHED_SETTINGS, "tiny-llama", oracle.SMOLLM2)
+@models(*PICTURE_MODELS, *PUBLISHED_SETTINGS, *ANY_SHAPE, "tiny-llama", oracle.SMOLLM2)
 def test_no_picture(model):
     assert check(model, Chat([["Grüße,\n\n世界 12345 ", " and"], ["Yes?"], ["🙂"]])) == 0
 
@@ -102,7 +164,54 @@ def test_seeded_sizes_and_settings(model, tmp_path):
         check(model, Chat([[write_scene(tmp_path / "a.png", size, seed)]], kwargs))
 
 
-@models("tiny-command-a", "tiny-smolvlm", oracle.SMOLVLM)
+@models(*ANY_SHAPE)
+def test_pictures_of_any_shape(model, tmp_path):
+    sizes = [(1, 1), (37, 41), (500, 500), (640, 480), (1920, 1080), (9, 1800), (3000, 15)]
+    paths = [write_scene(tmp_path / f"{i}.jpg", size, i) for i, size in enumerate(sizes)]
+    assert check(model, Chat([[*paths[:4], "\nWhich?"], ["That."], ["or", *paths[4:]]])) >= 7
+
+
+@models("real qwen3_5", "real minicpmv4_6", "real minicpmv4_7")
+def test_a_photograph_past_every_limit(model, tmp_path):
+    path = write_scene(tmp_path / "large.jpg", (5200, 3300), 0)
+    assert check(model, Chat([[path, "What is this?"]])) in (1, 9, 10)
+
+
+def seeded_settings(processor, rng):
+    if isinstance(processor, hf.Qwen3VLProcessor):
+        least, most = sorted(round(2 ** rng.uniform(6, 17)) for _ in range(2))
+        if rng.random() < 0.5:
+            return {"min_pixels": least, "max_pixels": most}
+        return {"size": {"shortest_edge": least, "longest_edge": most}}
+    return {
+        "max_slice_nums": rng.randint(1, 20),
+        "scale_resolution": rng.randint(30, 300),
+        "slice_mode": rng.random() < 0.9,
+        "use_image_id": rng.random() < 0.5,
+    }
+
+
+def check_seeded_chats(model, folder, count):
+    rng = random.Random(2)
+    for seed in range(count):
+        sizes = [[round(2 ** rng.uniform(2.5, 10)) for _ in range(2)] for _ in range(2)]
+        first, second = (write_scene(folder / f"{i}.jpg", s, seed) for i, s in enumerate(sizes))
+        between = rng.choice([[], ["and"], ["\n"]])
+        check(model, Chat([[first, *between, second]], seeded_settings(model[1], rng)))
+
+
+@models(*HYBRID_MODELS)
+def test_seeded_shapes_and_settings(model, tmp_path):
+    check_seeded_chats(model, tmp_path, 100)
+
+
+@pytest.mark.parametrize("name", ["tiny-minicpm-4.6", "tiny-minicpm-4.7"])
+def test_four_times_the_rows(name, tmp_path):
+    folder = oracle.in_4x_mode(name, tmp_path / "model")
+    check_seeded_chats((folder, oracle.load_processor(folder)), tmp_path, 30)
+
+
+@models("tiny-command-a", "tiny-smolvlm", oracle.SMOLVLM, "real qwen3_5")
 def test_continuing_the_final_message(model):
     folder, processor = model
     messages = Chat([["Hello"], ["It is ", "a  "]]).messages(with_files=False)

@@ -1,9 +1,10 @@
-"""Trains tests/fixtures/colour on the task in tests/e2e/colour_task.py, on one CPU thread.
+"""Trains a colour model of tests/fixtures on the task in tests/e2e/colour_task.py, on one thread.
 
-PYTHONPATH=tests/e2e python tests/reference/train_colour.py
+PYTHONPATH=tests/e2e python tests/reference/train_colour.py colour
 """
 
 import argparse
+import functools
 import io
 import random
 from dataclasses import dataclass, replace
@@ -15,20 +16,9 @@ from PIL import Image
 
 import checkpoints
 import colour_task
-from checkpoints import CommandA, Text, Tower
+from colour_models import COLOUR_MODELS, SIGHTS, Seen, Sight
 from colour_task import Picture, Task
 
-SHAPE = CommandA(
-    Text(layers=3, hidden=64, heads=4, kv_heads=2, head_dim=64, mlp=32, theta=50000.0),
-    Tower(layers=1, width=72, heads=1, mlp=72, tile=32, patch=8, fold=2),
-    experts=4,
-    top_k=2,
-    shared=2,
-    window=48,
-    projector=128,
-    max_tiles=4,
-    global_every=3,
-)
 IGNORED = -100
 
 
@@ -36,17 +26,26 @@ IGNORED = -100
 class Sample:
     prompt: list[int]
     answer: list[int]
-    tiles: list[torch.Tensor]
+    seen: list[Seen]
+
+
+@functools.cache
+def render(processor: Any, question: str, pictures: int, pictures_first: bool) -> list[str]:
+    """The prompt, split at its placeholders."""
+    parts = [{"type": "image"}] * pictures + [{"type": "text", "text": question}]
+    chat = [{"role": "user", "content": parts if pictures_first else parts[::-1]}]
+    prompt: str = processor.apply_chat_template(chat, add_generation_prompt=True)
+    return prompt.split(processor.image_token)
 
 
 class Sampler:
     """Draws tasks over a pool of pictures, since processing one costs more than training on it."""
 
-    def __init__(self, processor: Any, seed: int, pool: int) -> None:
-        self.processor = processor
+    def __init__(self, sight: Sight, seed: int, pool: int) -> None:
+        self.sight = sight
         self.rng = random.Random(seed)
         self.pictures = [self.new_picture() for _ in range(pool)]
-        self.tiles = {p: self.cut(p) for p in self.pictures}
+        self.seen = {p: sight.see(Image.open(io.BytesIO(p.file()))) for p in self.pictures}
 
     def new_picture(self) -> Picture:
         picture = colour_task.random_picture(self.rng)
@@ -54,26 +53,16 @@ class Sampler:
             return replace(picture, size=(self.rng.randint(12, 200), self.rng.randint(12, 200)))
         return picture
 
-    def cut(self, picture: Picture) -> torch.Tensor:
-        image = Image.open(io.BytesIO(picture.file()))
-        tiles: torch.Tensor = self.processor.image_processor(
-            image, return_tensors="pt"
-        ).pixel_values
-        return tiles
-
     def draw(self, counts: bool, n_pictures: int, answer_tokens: int | None = None) -> Sample:
         start = self.rng.choice(colour_task.COUNT_STARTS) if counts else None
         task = Task(self.rng.sample(self.pictures, n_pictures), start)
-        tiles = [self.tiles[p] for p in task.pictures]
-        counted = {"num_patches": [len(t) for t in tiles]}
-        widened = "".join(self.processor.replace_image_token(counted, i) for i in range(n_pictures))
+        seen, processor = [self.seen[p] for p in task.pictures], self.sight.processor
         # Clients put their text on either side of their pictures.
-        content = widened + task.question if self.rng.random() < 0.7 else task.question + widened
-        chat = [{"role": "user", "content": content}]
-        prompt = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-        tokenizer = self.processor.tokenizer
+        prompt, *afters = render(processor, task.question, n_pictures, self.rng.random() < 0.7)
+        prompt += "".join(self.sight.spell(seen[i], i) + after for i, after in enumerate(afters))
+        tokenizer = processor.tokenizer
         ids = tokenizer([prompt, task.answer + tokenizer.eos_token], add_special_tokens=False)
-        return Sample(ids.input_ids[0], ids.input_ids[1][:answer_tokens], tiles)
+        return Sample(ids.input_ids[0], ids.input_ids[1][:answer_tokens], seen)
 
     def batches(self) -> list[list[Sample]]:
         """Grouped by length. Only the start of a count needs the picture, so most are cut short."""
@@ -85,7 +74,7 @@ class Sampler:
         ]
 
 
-def answer_logits(model: Any, batch: list[Sample]) -> tuple[torch.Tensor, torch.Tensor]:
+def answer_logits(sight: Sight, batch: list[Sample]) -> tuple[torch.Tensor, torch.Tensor]:
     """The logits at every answer token of the batch, and those tokens."""
     length = max(len(s.prompt) + len(s.answer) for s in batch)
     ids = torch.zeros(len(batch), length, dtype=torch.long)
@@ -94,10 +83,8 @@ def answer_logits(model: Any, batch: list[Sample]) -> tuple[torch.Tensor, torch.
         end = len(s.prompt) + len(s.answer)
         ids[row, :end] = torch.tensor(s.prompt + s.answer)
         wanted[row, len(s.prompt) - 1 : end - 1] = torch.tensor(s.answer)
-    tiles = [t for s in batch for t in s.tiles]
-    pixels = torch.cat(tiles).to(model.dtype) if tiles else None
-    hidden = model.model(input_ids=ids, pixel_values=pixels, use_cache=False).last_hidden_state
-    return model.lm_head(hidden[wanted != IGNORED]).float(), wanted[wanted != IGNORED]
+    hidden = sight.hidden(ids, [seen for s in batch for seen in s.seen])
+    return sight.model.lm_head(hidden[wanted != IGNORED]).float(), wanted[wanted != IGNORED]
 
 
 def margins(logits: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
@@ -112,7 +99,7 @@ def train(model: Any, sampler: Sampler, steps: int, rate: float) -> None:
         optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 30, 1, 2 * (1 - step / steps))
         worst = []
         for batch in sampler.batches():
-            logits, wanted = answer_logits(model, batch)
+            logits, wanted = answer_logits(sampler.sight, batch)
             margin = margins(logits, wanted)
             # Cross-entropy alone stops pushing once the answer is merely right.
             loss = torch.nn.functional.cross_entropy(logits, wanted)
@@ -125,30 +112,33 @@ def train(model: Any, sampler: Sampler, steps: int, rate: float) -> None:
             print(f"step {step}: loss (least margin)", *worst, flush=True)
 
 
-def least_margin(folder: Path, rounds: int) -> float:
+def least_margin(name: str, folder: Path, rounds: int) -> float:
     """Of the saved model in bfloat16, over 32 tasks a round on pictures that it never saw."""
-    blueprint = SHAPE.blueprint()
-    model = blueprint.model_class.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
-        False
-    )
-    sampler = Sampler(blueprint.processor, seed=2, pool=20 * rounds)
+    shape = COLOUR_MODELS[name]
+    blueprint = shape.blueprint()
+    model = blueprint.model_class.from_pretrained(folder, dtype=torch.bfloat16)
+    sight = SIGHTS[type(shape)](model.requires_grad_(False), blueprint.processor)
+    sampler = Sampler(sight, seed=2, pool=20 * rounds)
     batches = (batch for _ in range(rounds) for batch in sampler.batches())
-    return float(torch.cat([margins(*answer_logits(model, batch)) for batch in batches]).min())
+    return float(torch.cat([margins(*answer_logits(sight, batch)) for batch in batches]).min())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=checkpoints.FIXTURES / "colour")
+    parser.add_argument("name", choices=COLOUR_MODELS)
+    parser.add_argument("--fixtures", type=Path, default=checkpoints.FIXTURES)
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--rate", type=float, default=3e-3)
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    blueprint = SHAPE.blueprint()
+    shape, folder = COLOUR_MODELS[args.name], args.fixtures / args.name
+    blueprint = shape.blueprint()
     model = checkpoints.seeded_model(blueprint).requires_grad_()
-    train(model, Sampler(blueprint.processor, seed=1, pool=3000), args.steps, args.rate)
-    checkpoints.save(blueprint, model, args.folder, torch.bfloat16)
-    print(f"least margin on held-out tasks: {least_margin(args.folder, rounds=50):.2f}")
+    sight = SIGHTS[type(shape)](model, blueprint.processor)
+    train(model, Sampler(sight, seed=1, pool=3000), args.steps, args.rate)
+    checkpoints.save(blueprint, model, folder, torch.bfloat16)
+    print(f"least margin on held-out tasks: {least_margin(args.name, folder, rounds=50):.2f}")
 
 
 if __name__ == "__main__":
