@@ -129,7 +129,7 @@ def feed(model: Any, before: Any, tokens: list[int]) -> Any:
 def forced_logits(model: Any, inputs: Any, tokens: list[int]) -> torch.Tensor:
     """The logits from which each of `tokens` would have been drawn."""
     first = prefill(model, inputs)
-    return torch.cat([first.logits[0], feed(model, first, tokens[:-1]).logits[0]]).float()
+    return torch.cat([first.logits[0, -1:], feed(model, first, tokens[:-1]).logits[0]]).float()
 
 
 def greedy(model: Any, processor: Any, chat: Chat, steps: int) -> dict[str, Any]:
