@@ -5,14 +5,15 @@
 #include <string.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/version.h"
 
-enum { MAX_MODEL_LIST_BYTES = 16 << 20 };
+enum { MAX_PAGE_BYTES = 16 << 20, METRICS_TIMEOUT_MS = 5000 };
 
 struct client {
     const struct settings *settings;
-    char *models_url, *chat_url;
+    char *models_url, *metrics_url, *chat_url, *completions_url;
     struct curl_slist *headers;
     CURLM *multi;
 };
@@ -20,6 +21,7 @@ struct client {
 struct transfer {
     CURL *easy;
     struct exchange *exchange;
+    size_t uploaded;
     char detail[CURL_ERROR_SIZE];
 };
 
@@ -30,6 +32,8 @@ struct client *client_new(const struct settings *s) {
     len -= len >= 3 && strncmp(s->base_url + len - 3, "/v1", 3) == 0 ? 3 : 0;
     c->settings = s;
     c->models_url = xasprintf("%.*s/v1/models", len, s->base_url);
+    c->metrics_url = xasprintf("%.*s/metrics", len, s->base_url);
+    c->completions_url = xasprintf("%.*s/v1/completions", len, s->base_url);
     c->chat_url = xasprintf("%.*s/v1/chat/completions", len, s->base_url);
     c->headers = curl_slist_append(NULL, "Content-Type: application/json");
     /* Waiting for "100 Continue" would add a round trip that API clients do not make. */
@@ -48,6 +52,8 @@ void client_free(struct client *c) {
     curl_multi_cleanup(c->multi);
     curl_slist_free_all(c->headers);
     free(c->models_url);
+    free(c->metrics_url);
+    free(c->completions_url);
     free(c->chat_url);
     free(c);
 }
@@ -79,7 +85,7 @@ static const char *detail_of(const struct transfer *t, CURLcode code) {
 static size_t collect(char *bytes, size_t size, size_t count, void *target) {
     struct buf *body = target;
     buf_append(body, bytes, size * count);
-    return body->len <= MAX_MODEL_LIST_BYTES ? size * count : 0;
+    return body->len <= MAX_PAGE_BYTES ? size * count : 0;
 }
 
 char *client_first_model(struct client *c, struct error *err) {
@@ -102,6 +108,29 @@ char *client_first_model(struct client *c, struct error *err) {
     return name;
 }
 
+char *client_metrics(struct client *c) {
+    struct transfer t = {0};
+    struct buf body = {0};
+    open_transfer(c, &t, c->metrics_url, collect, &body);
+    curl_easy_setopt(t.easy, CURLOPT_TIMEOUT_MS,
+                     (long)MIN(c->settings->timeout * 1000, METRICS_TIMEOUT_MS));
+    bool found = curl_easy_perform(t.easy) == CURLE_OK && status_of(&t) == 200;
+    char *text = found ? buf_take(&body) : NULL;
+    buf_free(&body);
+    curl_easy_cleanup(t.easy);
+    return text;
+}
+
+static size_t upload_part(char *bytes, size_t size, size_t count, void *source) {
+    struct transfer *t = source;
+    const struct request *r = &t->exchange->request;
+    size_t len = MIN(size * count, r->hang_up_after - t->uploaded);
+    memcpy(bytes, r->body.data + t->uploaded, len);
+    t->uploaded += len;
+    t->exchange->reply.hung_up = len == 0;
+    return len ? len : CURL_READFUNC_ABORT;
+}
+
 static size_t receive(char *bytes, size_t size, size_t count, void *target) {
     struct transfer *t = target;
     bool more = reply_read(&t->exchange->reply, status_of(t), bytes, size * count, clock_ns());
@@ -111,9 +140,18 @@ static size_t receive(char *bytes, size_t size, size_t count, void *target) {
 void client_send(struct client *c, struct exchange *e) {
     struct transfer *t = xcalloc(1, sizeof *t);
     t->exchange = e;
-    open_transfer(c, t, c->chat_url, receive, t);
-    curl_easy_setopt(t->easy, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)e->body.len);
-    curl_easy_setopt(t->easy, CURLOPT_POSTFIELDS, e->body.data);
+    const struct request *r = &e->request;
+    open_transfer(c, t, r->route == ROUTE_CHAT ? c->chat_url : c->completions_url, receive, t);
+    curl_easy_setopt(t->easy, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)r->body.len);
+    if (r->hang_up == HANG_UP_AFTER_BYTES) {
+        curl_easy_setopt(t->easy, CURLOPT_POST, 1L);
+        curl_easy_setopt(t->easy, CURLOPT_READFUNCTION, upload_part);
+        curl_easy_setopt(t->easy, CURLOPT_READDATA, t);
+    } else {
+        curl_easy_setopt(t->easy, CURLOPT_POSTFIELDS, r->body.data);
+    }
+    if (r->hang_up == HANG_UP_AFTER_MS)
+        curl_easy_setopt(t->easy, CURLOPT_TIMEOUT_MS, (long)r->hang_up_after);
     curl_multi_add_handle(c->multi, t->easy);
 }
 
@@ -146,8 +184,10 @@ struct exchange *client_finished(struct client *c) {
     curl_easy_getinfo(done->easy_handle, CURLINFO_PRIVATE, (char **)&t);
     struct exchange *e = t->exchange;
     long status = status_of(t);
+    if (e->request.hang_up == HANG_UP_AFTER_MS && done->data.result == CURLE_OPERATION_TIMEDOUT)
+        e->reply.hung_up = true;
     /* A server that refuses a request may hang up on it, and then its status says more. */
-    if (done->data.result != CURLE_OK && status <= 200)
+    if (done->data.result != CURLE_OK && status <= 200 && !e->reply.hung_up)
         reply_fail(&e->reply, cause_of(done->data.result), detail_of(t, done->data.result));
     reply_end(&e->reply, status, clock_ns());
     curl_multi_remove_handle(c->multi, t->easy);

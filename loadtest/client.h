@@ -7,10 +7,10 @@
 
 struct client;
 
-/* One request. The caller fills in `number`, `body` and reply.start_ns. */
+/* The caller fills in `request`, and in `reply` what reply.h asks for. */
 struct exchange {
     size_t number;
-    struct buf body;
+    struct request request;
     struct reply reply;
 };
 
@@ -19,6 +19,8 @@ void client_free(struct client *c);                  /* with nothing in flight *
 
 /* Asks /v1/models, and waits. The caller frees the name; NULL on failure. */
 char *client_first_model(struct client *c, struct error *err);
+/* Asks /metrics, and waits. The caller frees the text; NULL if the server has none. */
+char *client_metrics(struct client *c);
 
 /* Starts a request. The exchange is borrowed until client_finished returns it. */
 void client_send(struct client *c, struct exchange *e);

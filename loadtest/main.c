@@ -6,7 +6,9 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "loadtest/phase.h"
+#include "loadtest/html.h"
+#include "loadtest/measure.h"
+#include "loadtest/report.h"
 
 /* Otherwise the surplus connections would fail here, and be reported as the server's errors. */
 static enum status allow_connections(int64_t count, struct error *err) {
@@ -20,63 +22,72 @@ static enum status allow_connections(int64_t count, struct error *err) {
     return ST_OK;
 }
 
-static enum status warm_up(const struct settings *s, const struct workload *workload,
-                           struct client *client, struct error *err) {
-    struct phase phase = {"Warming up", 0, (size_t)s->num_warmups, (size_t)s->concurrency, false};
-    struct results results = {0};
-    phase_run(&phase, workload, client, &results);
-    enum status status = ST_OK;
-    void *first = json_object_iter(results.error_messages);
-    if (first)
-        status = error_set(err, ST_UNAVAILABLE, "a warm-up request failed with %s: %s",
-                           json_object_iter_key(first),
-                           json_string_value(json_object_iter_value(first)));
-    results_free(&results);
-    return status;
+static bool is_stdout(const char *path) {
+    return path && strcmp(path, "-") == 0;
 }
 
-static enum status write_report(const struct settings *s, struct results *results,
-                                struct error *err) {
-    json_t *report = results_json(results);
-    json_object_set_new(report, "settings", settings_json(s));
-    bool only_json = s->output_json && strcmp(s->output_json, "-") == 0;
-    if (!only_json) {
-        printf("Model       %s\nSeed        %jd\n", s->model, (intmax_t)s->seed);
-        results_print(report, stdout);
-    }
-    size_t style = JSON_INDENT(2) | JSON_REAL_PRECISION(7);
-    bool failed = only_json ? json_dumpf(report, stdout, style) || puts("") < 0 || fflush(stdout)
-                            : s->output_json && json_dump_file(report, s->output_json, style);
-    if (failed)
-        error_set(err, ST_IO, "cannot write %s: %s", s->output_json, strerror(errno));
+static void json_write(const json_t *report, FILE *out) {
+    json_dumpf(report, out, JSON_INDENT(2) | JSON_REAL_PRECISION(7));
+    fputc('\n', out);
+}
+
+/* Mode "a" with nothing to write tries the path, so that a long run is not lost to a wrong one. */
+static enum status write_file(const char *path, void (*write)(const json_t *, FILE *),
+                              const json_t *report, struct error *err) {
+    if (!path)
+        return ST_OK;
+    FILE *out = is_stdout(path) ? stdout : fopen(path, report ? "w" : "a");
+    if (out && report)
+        write(report, out);
+    if (!out || (ferror(out) | (out == stdout ? fflush(out) : fclose(out))))
+        return error_set(err, report ? ST_IO : ST_INVALID, "cannot write %s: %s", path,
+                         strerror(errno));
+    return ST_OK;
+}
+
+static enum status write_files(const struct settings *s, const json_t *report, struct error *err) {
+    TRY(write_file(s->output_json, json_write, report, err));
+    return write_file(s->output_html, html_write, report, err);
+}
+
+static enum status judge(const json_t *report, struct error *err) {
+    const json_t *search = json_object_get(report, "search");
+    if (search && json_is_null(json_object_get(search, "max_request_rate")))
+        return error_set(err, ST_UNAVAILABLE, "no rate that was tried is within the limits");
+    double failed = report_number(report, "failed"), wrong = report_number(report, "wrong");
+    double sent =
+        failed + wrong + report_number(report, "completed") + report_number(report, "hung_up");
+    if (wrong > 0)
+        return error_set(err, ST_UNAVAILABLE, "of %.0f answers %.0f were wrong and %.0f failed",
+                         sent, wrong, failed);
+    if (failed > 0)
+        return error_set(err, ST_UNAVAILABLE, "%.0f of %.0f requests failed", failed, sent);
+    return ST_OK;
+}
+
+static enum status measure(const struct settings *s, struct client *client, struct error *err) {
+    FILE *table = is_stdout(s->output_json) || is_stdout(s->output_html) ? NULL : stdout;
+    json_t *report =
+        s->find_max_rate ? measure_max_rate(s, client, table, err) : measure_once(s, client, err);
+    if (!report)
+        return err->code;
+    if (table)
+        report_print(report, table);
+    enum status status = write_files(s, report, err);
+    if (status == ST_OK)
+        status = judge(report, err);
     json_decref(report);
-    return failed ? ST_IO : ST_OK;
-}
-
-static enum status measure(const struct settings *s, const struct workload *workload,
-                           struct client *client, struct error *err) {
-    TRY(warm_up(s, workload, client, err));
-    struct phase phase = {"Measuring", (size_t)s->num_warmups, (size_t)s->num_prompts,
-                          (size_t)s->concurrency, s->request_rate > 0};
-    struct results results = {0};
-    phase_run(&phase, workload, client, &results);
-    enum status status = write_report(s, &results, err);
-    if (status == ST_OK && results.failed)
-        status = error_set(err, ST_UNAVAILABLE, "%zu of %zu requests failed", results.failed,
-                           phase.count);
-    results_free(&results);
     return status;
 }
 
 static enum status run(struct settings *s, struct error *err) {
     TRY(settings_complete(s, err));
     TRY(allow_connections(s->concurrency, err));
+    TRY(write_files(s, NULL, err));
     struct client *client = client_new(s);
     char *model = s->model ? NULL : client_first_model(client, err);
     s->model = s->model ? s->model : model;
-    struct workload *workload = s->model ? workload_new(s, err) : NULL;
-    enum status status = workload ? measure(s, workload, client, err) : err->code;
-    workload_free(workload);
+    enum status status = s->model ? measure(s, client, err) : err->code;
     client_free(client);
     free(model);
     return status;

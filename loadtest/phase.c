@@ -1,5 +1,6 @@
 #include "loadtest/phase.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -19,14 +20,38 @@ struct sending {
     uint64_t start_ns, due_ns, shown_ns;
 };
 
+static volatile sig_atomic_t interrupted;
+
+static void on_signal(int number) {
+    (void)number;
+    interrupted = 1;
+}
+
+void phase_catch_signals(void) {
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+bool phase_interrupted(void) {
+    return interrupted;
+}
+
+static bool has_more(const struct sending *s) {
+    uint64_t next_ns = s->phase->open_loop ? s->due_ns : clock_ns();
+    return !interrupted &&
+           (s->sent < s->phase->count || clock_seconds(next_ns - s->start_ns) < s->phase->seconds);
+}
+
 static bool has_room(const struct sending *s) {
-    return s->sent < s->phase->count && s->sent - s->ended < s->phase->concurrency;
+    return s->sent - s->ended < s->phase->concurrency && has_more(s);
 }
 
 static void send_next(struct sending *s) {
     struct exchange *e = xcalloc(1, sizeof *e);
     e->number = s->phase->first + s->sent++;
-    workload_body(s->workload, e->number, &e->body);
+    workload_request(s->workload, e->number, &e->request);
+    e->reply.request = &e->request;
     e->reply.start_ns = s->phase->open_loop ? s->due_ns : clock_ns();
     client_send(s->client, e);
     if (s->phase->open_loop)
@@ -41,9 +66,9 @@ static int ms_to_wait(const struct sending *s) {
 
 static void collect(struct sending *s) {
     for (struct exchange *e; (e = client_finished(s->client)); s->ended++) {
-        results_add(s->results, &e->reply, workload_has_images(s->workload, e->number));
+        results_add(s->results, &e->reply, e->number);
         reply_free(&e->reply);
-        buf_free(&e->body);
+        request_free(&e->request);
         free(e);
     }
     s->results->seconds = clock_seconds(clock_ns() - s->start_ns);
@@ -54,17 +79,19 @@ static void show_progress(struct sending *s) {
         return;
     s->shown_ns = clock_ns();
     const struct results *r = s->results;
-    fprintf(stderr, CLEAR_LINE "%s: %zu/%zu, %zu in flight, %zu failed, %.0f tokens/s, %.0f s",
-            s->phase->title, s->ended, s->phase->count, s->sent - s->ended, r->failed,
-            (double)r->all.output_tokens / r->seconds, r->seconds);
+    fprintf(stderr, CLEAR_LINE "%s: %zu", s->phase->title, s->ended);
+    if (s->phase->seconds == 0)
+        fprintf(stderr, "/%zu", s->phase->count);
+    fprintf(stderr, ", %zu in flight, %zu failed, %.0f tokens/s, %.0f s", s->sent - s->ended,
+            r->failed + r->wrong, (double)r->all.output_tokens / r->seconds, r->seconds);
 }
 
 void phase_run(const struct phase *phase, const struct workload *workload, struct client *client,
                struct results *results) {
     struct sending s = {.phase = phase, .workload = workload, .client = client, .results = results};
-    s.start_ns = s.due_ns = clock_ns();
+    s.start_ns = s.due_ns = results->start_ns = clock_ns();
     bool terminal = isatty(STDERR_FILENO);
-    while (s.ended < phase->count) {
+    while (s.ended < s.sent || has_more(&s)) {
         /* One at a time, so that no request's clock runs while another's body is built. */
         bool sends = has_room(&s) && s.due_ns <= clock_ns();
         if (sends)

@@ -9,6 +9,7 @@
 struct phase {
     const char *title;
     size_t first, count; /* of the workload's requests */
+    double seconds;      /* it goes on past `count` until these have passed */
     size_t concurrency;
     /* Requests are due at the workload's times and are timed from then, even if they must wait for
      * room. Otherwise each is sent as soon as there is room, and timed from that. */
@@ -17,3 +18,7 @@ struct phase {
 
 void phase_run(const struct phase *phase, const struct workload *workload, struct client *client,
                struct results *results);
+
+/* From now on the first SIGINT or SIGTERM only ends the sending, in this phase and any later. */
+void phase_catch_signals(void);
+bool phase_interrupted(void);

@@ -81,12 +81,17 @@ static void write_png(const uint8_t *pixels, int width, int height, struct buf *
     png_destroy_write_struct(&png, &info);
 }
 
-void picture_make(uint64_t seed, int width, int height, enum picture_format format,
-                  struct buf *file) {
-    uint8_t *pixels = make_pixels(seed, (size_t)width, (size_t)height);
+void picture_write(uint8_t *pixels, int width, int height, enum picture_format format,
+                   struct buf *file) {
     if (format == PICTURE_JPEG)
         write_jpeg(pixels, width, height, file);
     else
         write_png(pixels, width, height, file);
+}
+
+void picture_make(uint64_t seed, int width, int height, enum picture_format format,
+                  struct buf *file) {
+    uint8_t *pixels = make_pixels(seed, (size_t)width, (size_t)height);
+    picture_write(pixels, width, height, format, file);
     free(pixels);
 }

@@ -1,45 +1,55 @@
 #include "loadtest/results.h"
 
 #include "lib/base/clock.h"
-#include "lib/base/macros.h"
 
-static const struct {
-    const char *key, *title;
-} latencies[LATENCIES] = {{"ttft_ms", "time to first token"},
-                          {"first_text_ms", "time to first text"},
-                          {"itl_ms", "between tokens"},
-                          {"tpot_ms", "per output token"},
-                          {"e2el_ms", "end to end"}};
-
-static const struct {
-    const char *key;
-    double percent;
-} percentiles[] = {{"p50", 50}, {"p90", 90}, {"p99", 99}, {"max", 100}};
+enum { WRONG_ANSWERS_SHOWN = 10 };
 
 static double ms_between(uint64_t from_ns, uint64_t to_ns) {
     return 1000 * clock_seconds(to_ns - from_ns);
 }
 
-static void tally_add(struct tally *t, const struct reply *r) {
+/* Below 0 where there was nothing to measure, as in an answer that was not streamed. */
+static void latencies_of(const struct reply *r, double ms[TRACES]) {
+    ms[TRACE_TTFT] = r->first_ns ? ms_between(r->start_ns, r->first_ns) : -1;
+    ms[TRACE_TPOT] = r->first_ns && r->output_tokens > 1
+                         ? ms_between(r->first_ns, r->last_ns) / (double)(r->output_tokens - 1)
+                         : -1;
+    ms[TRACE_E2E] = ms_between(r->start_ns, r->end_ns);
+}
+
+static void tally_add(struct tally *t, const struct reply *r, const double ms[TRACES]) {
     t->completed++;
     t->input_tokens += r->input_tokens;
     t->output_tokens += r->output_tokens;
-    samples_add(&t->ms[LATENCY_TTFT], ms_between(r->start_ns, r->first_ns));
+    if (ms[TRACE_TTFT] >= 0)
+        samples_add(&t->ms[LATENCY_TTFT], ms[TRACE_TTFT]);
     if (r->first_text_ns)
         samples_add(&t->ms[LATENCY_FIRST_TEXT], ms_between(r->start_ns, r->first_text_ns));
     samples_add_all(&t->ms[LATENCY_ITL], &r->gaps_ms);
-    if (r->output_tokens > 1)
-        samples_add(&t->ms[LATENCY_TPOT],
-                    ms_between(r->first_ns, r->last_ns) / (double)(r->output_tokens - 1));
-    samples_add(&t->ms[LATENCY_E2E], ms_between(r->start_ns, r->end_ns));
+    if (ms[TRACE_TPOT] >= 0)
+        samples_add(&t->ms[LATENCY_TPOT], ms[TRACE_TPOT]);
+    samples_add(&t->ms[LATENCY_E2E], ms[TRACE_E2E]);
 }
 
-void results_add(struct results *r, const struct reply *reply, bool has_images) {
-    if (!*reply->cause) {
-        tally_add(&r->all, reply);
-        tally_add(has_images ? &r->image : &r->text, reply);
-        return;
-    }
+static void add_success(struct results *r, const struct reply *reply) {
+    double ms[TRACES];
+    latencies_of(reply, ms);
+    tally_add(&r->all, reply, ms);
+    tally_add(reply->request->has_images ? &r->image : &r->text, reply, ms);
+    uint64_t first_ns = reply->first_ns ? reply->first_ns : reply->start_ns;
+    timeline_add(r->timeline, clock_seconds(first_ns - r->start_ns),
+                 clock_seconds(reply->end_ns - r->start_ns), (double)reply->output_tokens, ms);
+}
+
+static void add_wrong(struct results *r, const struct reply *reply, size_t number) {
+    if (r->wrong++ == 0)
+        r->wrong_answers = json_array();
+    if (r->wrong <= WRONG_ANSWERS_SHOWN)
+        json_array_append_new(r->wrong_answers,
+                              json_sprintf("request %zu: %s", number, reply->wrong.text));
+}
+
+static void add_failure(struct results *r, const struct reply *reply) {
     if (r->failed++ == 0) {
         r->errors = json_object();
         r->error_messages = json_object();
@@ -50,14 +60,28 @@ void results_add(struct results *r, const struct reply *reply, bool has_images) 
         json_object_set_new(r->error_messages, reply->cause, json_string(reply->failure.text));
 }
 
+void results_add(struct results *r, const struct reply *reply, size_t number) {
+    r->timeline = r->timeline ? r->timeline : timeline_new();
+    if (reply->wrong.code)
+        add_wrong(r, reply, number);
+    else if (*reply->cause)
+        add_failure(r, reply);
+    else if (reply->hung_up)
+        r->hung_up++;
+    else
+        add_success(r, reply);
+    if (reply->wrong.code || *reply->cause)
+        timeline_add_failure(r->timeline, clock_seconds(reply->end_ns - r->start_ns));
+}
+
 static json_t *spread_json(struct samples *s) {
     if (s->len == 0)
         return json_null();
     samples_sort(s);
     json_t *json = json_pack("{s:f}", "mean", samples_mean(s));
-    for (size_t i = 0; i < COUNT_OF(percentiles); i++)
-        json_object_set_new(json, percentiles[i].key,
-                            json_real(samples_percentile(s, percentiles[i].percent)));
+    for (size_t i = 0; i < PERCENTILES; i++)
+        json_object_set_new(json, report_percentiles[i].key,
+                            json_real(samples_percentile(s, report_percentiles[i].percent)));
     return json;
 }
 
@@ -73,7 +97,7 @@ static json_t *tally_json(struct tally *t) {
     set_ratio(json, "mean_input_tokens", (double)t->input_tokens, (double)t->completed);
     set_ratio(json, "mean_output_tokens", (double)t->output_tokens, (double)t->completed);
     for (size_t i = 0; i < LATENCIES; i++)
-        json_object_set_new(json, latencies[i].key, spread_json(&t->ms[i]));
+        json_object_set_new(json, report_latencies[i].key, spread_json(&t->ms[i]));
     return json;
 }
 
@@ -83,6 +107,10 @@ json_t *results_json(struct results *r) {
     json_object_set_new(json, "errors", r->failed ? json_incref(r->errors) : json_object());
     json_object_set_new(json, "error_messages",
                         r->failed ? json_incref(r->error_messages) : json_object());
+    json_object_set_new(json, "wrong", json_integer((json_int_t)r->wrong));
+    json_object_set_new(json, "wrong_answers",
+                        r->wrong ? json_incref(r->wrong_answers) : json_array());
+    json_object_set_new(json, "hung_up", json_integer((json_int_t)r->hung_up));
     json_object_set_new(json, "duration_s", json_real(r->seconds));
     set_ratio(json, "request_throughput", (double)r->all.completed, r->seconds);
     set_ratio(json, "output_throughput", (double)r->all.output_tokens, r->seconds);
@@ -91,52 +119,9 @@ json_t *results_json(struct results *r) {
     json_object_set_new(
         json, "by_kind",
         json_pack("{s:o,s:o}", "text", tally_json(&r->text), "image", tally_json(&r->image)));
+    json_object_set_new(json, "timeline",
+                        r->timeline ? timeline_json(r->timeline, r->seconds) : json_array());
     return json;
-}
-
-static double number(const json_t *json, const char *key) {
-    return json_number_value(json_object_get(json, key));
-}
-
-static void print_latencies(const json_t *tally, const char *kind, FILE *out) {
-    if (number(tally, "completed") == 0)
-        return;
-    fprintf(out, "\n%-5s %-15s%10s", kind, "requests, ms", "mean");
-    for (size_t p = 0; p < COUNT_OF(percentiles); p++)
-        fprintf(out, "%10s", percentiles[p].key);
-    for (size_t i = 0; i < LATENCIES; i++) {
-        const json_t *spread = json_object_get(tally, latencies[i].key);
-        if (json_is_null(spread))
-            continue;
-        fprintf(out, "\n  %-19s%10.2f", latencies[i].title, number(spread, "mean"));
-        for (size_t p = 0; p < COUNT_OF(percentiles); p++)
-            fprintf(out, "%10.2f", number(spread, percentiles[p].key));
-    }
-    fputc('\n', out);
-}
-
-void results_print(const json_t *report, FILE *out) {
-    fprintf(out, "Requests    %.0f completed and %.0f failed in %.2f s\n",
-            number(report, "completed"), number(report, "failed"), number(report, "duration_s"));
-    fprintf(out, "Tokens      %.1f in and %.1f out, on average\n",
-            number(report, "mean_input_tokens"), number(report, "mean_output_tokens"));
-    fprintf(out, "Throughput  %.2f requests/s, %.1f output tokens/s, %.1f tokens/s in all\n",
-            number(report, "request_throughput"), number(report, "output_throughput"),
-            number(report, "total_token_throughput"));
-    const char *cause;
-    json_t *count;
-    json_object_foreach(json_object_get(report, "errors"), cause, count) {
-        fprintf(
-            out, "Error       %.0f x %s: %s\n", json_number_value(count), cause,
-            json_string_value(json_object_get(json_object_get(report, "error_messages"), cause)));
-    }
-    print_latencies(report, "All", out);
-    const json_t *kinds = json_object_get(report, "by_kind");
-    const json_t *text = json_object_get(kinds, "text"), *image = json_object_get(kinds, "image");
-    if (number(text, "completed") > 0 && number(image, "completed") > 0) {
-        print_latencies(text, "Text", out);
-        print_latencies(image, "Image", out);
-    }
 }
 
 void results_free(struct results *r) {
@@ -145,6 +130,8 @@ void results_free(struct results *r) {
         samples_free(&r->text.ms[i]);
         samples_free(&r->image.ms[i]);
     }
+    timeline_free(r->timeline);
+    json_decref(r->wrong_answers);
     json_decref(r->errors);
     json_decref(r->error_messages);
 }

@@ -2,18 +2,10 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdio.h>
 
 #include "loadtest/reply.h"
-
-enum latency {
-    LATENCY_TTFT,
-    LATENCY_FIRST_TEXT,
-    LATENCY_ITL,
-    LATENCY_TPOT,
-    LATENCY_E2E,
-    LATENCIES
-};
+#include "loadtest/report.h"
+#include "loadtest/timeline.h"
 
 /* Of requests that succeeded. */
 struct tally {
@@ -24,14 +16,15 @@ struct tally {
 
 struct results {
     struct tally all, text, image;
-    size_t failed;
+    size_t failed, wrong, hung_up;
+    json_t *wrong_answers;           /* the first few, described */
     json_t *errors, *error_messages; /* by cause: how many, and the first one's message */
+    struct timeline *timeline;
+    uint64_t start_ns;
     double seconds;
 };
 
-void results_add(struct results *r, const struct reply *reply, bool has_images);
+void results_add(struct results *r, const struct reply *reply, size_t number);
 /* The report of docs/loadtest.md, which the caller releases. */
 json_t *results_json(struct results *r);
-/* Prints that report for a person. */
-void results_print(const json_t *report, FILE *out);
 void results_free(struct results *r);

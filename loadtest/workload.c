@@ -8,12 +8,15 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
+#include "loadtest/colour.h"
+#include "loadtest/replay.h"
 
 struct workload {
     const struct settings *settings;
     char *model;     /* as JSON */
     char **pictures; /* in base64 */
     size_t n_pictures;
+    struct replay *replay;
 };
 
 /* Common enough to be one token each, after a space, in any real tokenizer. */
@@ -25,7 +28,7 @@ static const char *const words[] = {
     "night", "old",   "open",  "paper", "place", "rain", "red",   "river", "road", "room", "sea",
     "small", "stone", "sun",   "table", "time",  "tree", "water", "white", "wind"};
 
-enum stream { STREAM_NUMBERS, STREAM_WORDS, STREAM_PICTURES, STREAM_ARRIVALS };
+enum stream { STREAM_NUMBERS, STREAM_WORDS, STREAM_PICTURES, STREAM_ARRIVALS, STREAM_HANG_UPS };
 
 static uint64_t random_for(const struct workload *w, enum stream stream, size_t index) {
     return rng_at(rng_at((uint64_t)w->settings->seed, stream), index);
@@ -36,7 +39,7 @@ static size_t image_requests(const struct workload *w, size_t before) {
     return (size_t)ceil((double)before * w->settings->image_share);
 }
 
-bool workload_has_images(const struct workload *w, size_t request) {
+static bool has_images(const struct workload *w, size_t request) {
     return image_requests(w, request + 1) > image_requests(w, request);
 }
 
@@ -79,7 +82,9 @@ struct workload *workload_new(const struct settings *s, struct error *err) {
                    (size_t)s->images_per_request;
     if (s->distinct_images)
         count = MIN(count, (size_t)s->distinct_images);
-    if (make_pictures(w, count, err) == ST_OK)
+    if (s->replay)
+        w->replay = replay_read(s->replay, s->model, (size_t)s->max_image_memory, err);
+    if (s->replay ? w->replay != NULL : make_pictures(w, count, err) == ST_OK)
         return w;
     workload_free(w);
     return NULL;
@@ -91,6 +96,7 @@ void workload_free(struct workload *w) {
     for (size_t i = 0; i < w->n_pictures; i++)
         free(w->pictures[i]);
     free(w->pictures);
+    replay_free(w->replay);
     free(w->model);
     free(w);
 }
@@ -112,10 +118,9 @@ static void append_parts(const struct workload *w, size_t request, struct buf *b
     size_t first = image_requests(w, request) * count;
     buf_putc(body, '[');
     for (size_t i = 0; i < count; i++) {
-        buf_printf(body, "{\"type\":\"image_url\",\"image_url\":{\"url\":\"data:image/%s;base64,",
-                   picture_format_name(w->settings->image_format));
+        buf_printf(body, PICTURE_PART_START, picture_format_name(w->settings->image_format));
         buf_puts(body, w->pictures[(first + i) % w->n_pictures]);
-        buf_puts(body, "\"}},");
+        buf_puts(body, PICTURE_PART_END);
     }
     buf_puts(body, "{\"type\":\"text\",\"text\":");
     append_prompt(w, request, body);
@@ -123,7 +128,7 @@ static void append_parts(const struct workload *w, size_t request, struct buf *b
 }
 
 /* Written by hand: nothing here needs escaping, and jansson would take milliseconds a picture. */
-void workload_body(const struct workload *w, size_t request, struct buf *body) {
+static void append_body(const struct workload *w, size_t request, struct buf *body) {
     const struct settings *s = w->settings;
     buf_printf(body,
                "{\"model\":%s,\"stream\":true,\"stream_options\":{\"include_usage\":true},"
@@ -131,11 +136,44 @@ void workload_body(const struct workload *w, size_t request, struct buf *body) {
                "\"messages\":[{\"role\":\"user\",\"content\":",
                w->model, s->max_tokens, s->temperature,
                s->ignore_eos ? "\"ignore_eos\":true," : "");
-    if (workload_has_images(w, request))
+    if (has_images(w, request))
         append_parts(w, request, body);
     else
         append_prompt(w, request, body);
     buf_puts(body, "}]}");
+}
+
+/* Waits and chunks are spread over their logarithms, so that every stage of a request sees some
+ * leave, however fast the server is. */
+static void plan_hang_up(const struct workload *w, size_t number, struct request *r) {
+    struct rng rng = {.seed = random_for(w, STREAM_HANG_UPS, number)};
+    if (rng_unit(rng_next(&rng)) >= w->settings->hang_up_share)
+        return;
+    r->hang_up = HANG_UP_AFTER_BYTES + rng_below(&rng, r->unstreamed ? 2 : 3);
+    double part = rng_unit(rng_next(&rng));
+    double tokens = (double)(r->answer_tokens ? r->answer_tokens : w->settings->max_tokens);
+    if (r->hang_up == HANG_UP_AFTER_BYTES)
+        r->hang_up_after = (size_t)(part * (double)r->body.len);
+    else
+        r->hang_up_after = (size_t)pow(r->hang_up == HANG_UP_AFTER_MS ? 2000 : tokens, part);
+}
+
+size_t workload_count(const struct workload *w) {
+    return w->settings->num_prompts ? (size_t)w->settings->num_prompts : replay_count(w->replay);
+}
+
+void workload_request(const struct workload *w, size_t number, struct request *out) {
+    size_t warmups = (size_t)w->settings->num_warmups;
+    if (w->settings->soak) {
+        colour_request(random_for(w, STREAM_PICTURES, number), w->model, out);
+    } else if (w->replay) {
+        replay_request(w->replay, number < warmups ? number : number - warmups, out);
+    } else {
+        out->has_images = has_images(w, number);
+        append_body(w, number, &out->body);
+    }
+    if (number >= warmups)
+        plan_hang_up(w, number, out);
 }
 
 double workload_gap(const struct workload *w, size_t request) {

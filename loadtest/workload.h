@@ -2,17 +2,19 @@
  * the settings and its number. Read-only once made. */
 #pragma once
 
+#include "loadtest/request.h"
 #include "loadtest/settings.h"
 
 struct workload;
 
-/* Makes every picture now, so that none is made while requests are timed. Borrows the settings.
- * NULL, with ST_TOO_LARGE, if the pictures would pass --max-image-memory. */
+/* Makes every large picture now, or reads the file to replay, so that little is done while requests
+ * are timed. Borrows the settings. NULL, with ST_TOO_LARGE, past --max-image-memory. */
 struct workload *workload_new(const struct settings *s, struct error *err);
 void workload_free(struct workload *w); /* accepts NULL */
 
-bool workload_has_images(const struct workload *w, size_t request);
-/* Appends the JSON body for /v1/chat/completions. */
-void workload_body(const struct workload *w, size_t request, struct buf *body);
+/* The requests to measure: --num-prompts, or else all of a replayed file. */
+size_t workload_count(const struct workload *w);
+/* Fills an empty request, which the caller frees. */
+void workload_request(const struct workload *w, size_t number, struct request *out);
 /* In an open loop, the seconds between the request before and this one. */
 double workload_gap(const struct workload *w, size_t request);

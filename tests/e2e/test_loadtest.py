@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import re
 import socket
 import subprocess
 import threading
@@ -14,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from cluster import FIXTURES, PATIENCE, environment, program, run
+from cluster import FIXTURES, PATIENCE, Process, environment, program, run, wait_until
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 TOKEN = {"choices": [{"delta": {"content": "x"}, "finish_reason": None}]}
@@ -39,12 +40,13 @@ class Handler(BaseHTTPRequestHandler):
         self.stream(ROLE, TOKEN, TOKEN, END, USAGE)
 
     def do_GET(self):
-        assert self.path == "/v1/models"
-        self.reply(200, json.dumps({"data": [{"id": "scripted"}]}))
+        self.reply(
+            200 if self.path == "/v1/models" else 404, json.dumps({"data": [{"id": "scripted"}]})
+        )
 
     def do_POST(self):
-        assert self.path == "/v1/chat/completions"
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        assert self.path == ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         with self.server.lock:
             number = len(self.server.bodies)
             self.server.bodies.append(body)
@@ -170,7 +172,13 @@ def test_a_server_that_is_absent_or_silent():
         assert report["errors"] == {"timeout": 1} and report["ttft_ms"] is None
 
 
-@pytest.mark.parametrize("flag", ["--image-size=512", "--max-image-memory=1M", "--concurrency=0"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--image-size=512", "--max-image-memory=1M", "--concurrency=0", "--soak", "--duration=1"),
+        "--find-max-rate",
+    ],
+)
 def test_bad_settings_send_nothing(server, flag):
     done = run("tessera-loadtest", server.url, "--workload", "image", flag)
     assert done.returncode == 2 and flag.split("=")[0] in done.stderr
@@ -188,3 +196,115 @@ def test_progress_shows_only_on_a_terminal(server, tmp_path):
     os.close(terminal)
     assert b"Measuring: " in os.read(screen, 65536)
     os.close(screen)
+
+
+def test_a_soak_gets_the_colour_models_answers_while_clients_leave(serve):
+    cluster = serve(FIXTURES / "colour", "--kv-cache-memory-bytes", "64MiB")
+    report = load(cluster.url, "--soak --num-prompts 150 --hang-up-share 0.3 --seed 1")
+    assert (report["wrong"], report["failed"]) == (0, 0)
+    assert report["completed"] + report["hung_up"] == 150
+    assert 0 < report["hung_up"] <= 60
+    assert all(report["pools"][role]["busy"] > 0 for role in ("encoder", "worker"))
+    wait_until(lambda: cluster.metrics()["tessera_num_requests_open"] == 0, "the last to leave")
+
+
+def test_a_soak_finds_another_models_answers_wrong(serve):
+    cluster = serve(FIXTURES / "tiny-command-a", "--api-key", "secret")
+    report = load(cluster.url, "--soak --num-prompts 3 --seed 1 --api-key secret", status=1)
+    assert (report["completed"], report["wrong"], report["errors"]) == (0, 3, {})
+    assert all(re.match(r"request \d: ", text) for text in report["wrong_answers"])
+    done = run("tessera-loadtest", cluster.url, "--soak", "--seed", 1, "--api-key", "secret")
+    assert done.returncode == 1 and "needs the colour model" in done.stderr
+
+
+def test_a_run_reaches_both_its_duration_and_its_count(server):
+    assert load(server.url, "--duration 0.3")["duration_s"] >= 0.3
+    assert load(server.url, "--duration 0.001 --num-prompts 20")["completed"] == 20
+
+
+def test_a_signal_ends_the_sending_and_keeps_the_report(server):
+    with Process("tessera-loadtest", server.url, "--duration", PATIENCE) as process:
+        wait_until(lambda: len(server.bodies) > 5, "some requests")
+        process.stop()
+        assert f"{len(server.bodies) - 2} completed and 0 failed" in process.log
+
+
+CHAT = {"messages": [{"role": "user", "content": "café"}], "max_tokens": 3}
+PICTURE = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_file_is_replayed_in_order(server, tmp_path, encoding, newline):
+    lines = [
+        CHAT | {"model": "old", "stream": False},
+        {"custom_id": "b", "body": PICTURE},
+        {"prompt": "c"},
+    ]
+    text = "\n \n".join(json.dumps(line, ensure_ascii=False) for line in lines)
+    (tmp_path / "r.jsonl").write_text(text, encoding, newline=newline)
+    report = load(server.url, f"--replay {tmp_path}/r.jsonl")
+    added = {"model": "scripted", "stream": True, "stream_options": {"include_usage": True}}
+    assert server.bodies == [body | added for body in (CHAT, PICTURE, {"prompt": "c"})]
+    assert (report["completed"], report["by_kind"]["image"]["completed"]) == (3, 1)
+    load(server.url, f"--replay {tmp_path}/r.jsonl --num-prompts 4")
+    assert server.bodies[3:] == [*server.bodies[:3], server.bodies[0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"\n", "holds no request"),
+        (b'{"prompt": "a"}\n\n{"prompt": }\n', "line 3: "),
+        (b'{"text": "a"}', 'line 1: expected an object with "messages" or "prompt"'),
+        ('{"prompt": "a"}'.encode("utf-16"), "must be UTF-8"),
+        (b'{"prompt": "a"}\n' * 100, "larger than --max-image-memory"),
+    ],
+)
+def test_a_bad_file_sends_nothing(server, tmp_path, content, complaint):
+    (tmp_path / "r.jsonl").write_bytes(content)
+    flags = ["--replay", tmp_path / "r.jsonl", "--max-image-memory", 1000]
+    done = run("tessera-loadtest", server.url, *flags)
+    assert done.returncode == 2 and complaint in done.stderr
+    assert not server.bodies
+
+
+def test_a_search_stops_short_of_the_rate_that_fails(server, tmp_path):
+    """A trial lasts 0.1 s, so the server can tell its rate from how many requests it holds."""
+    sent = []
+
+    def count_from_zero(handler):
+        sent.clear()
+        handler.reply(404, "")
+
+    def script(handler, number):
+        sent.append(number)
+        return handler.succeed() if len(sent) <= 12 else handler.reply(429, "<b>busy")
+
+    server.RequestHandlerClass = type("Counting", (Handler,), {"do_GET": count_from_zero})
+    server.script = script
+    flags = "--model m --find-max-rate --max-ttft-ms 1e6 --duration 0.1 --num-prompts 1"
+    report = load(server.url, f"{flags} --request-rate 50 --output-html {tmp_path}/r.html")
+    search = report["search"]
+    assert 120 / 1.05 <= search["max_request_rate"] <= 120 and report["completed"] == 12
+    assert all(bool(t["over"]) == (t["request_rate"] > 120) for t in search["trials"])
+    assert (tmp_path / "r.html").read_text().count('<path class="limit"') == 1
+
+
+def test_a_search_shows_the_pools_and_fails_if_no_rate_will_do(serve):
+    cluster = serve(FIXTURES / "colour", "--kv-cache-memory-bytes", "64MiB")
+    flags = "--find-max-rate --max-e2el-ms 0.001 --request-rate 400 --duration 0.01 --num-prompts 2"
+    done = run("tessera-loadtest", cluster.url, "--soak", *flags.split())
+    assert done.returncode == 1 and "no rate" in done.stderr
+    rates = re.findall(r"^ +([\d.]+) .* \d+% +\d+%  over: e2el_ms$", done.stdout, re.MULTILINE)
+    assert list(map(float, rates)) == [400, 200, 100, 50, 25]
+
+
+def test_the_page_stands_alone_and_quotes_the_server(server, tmp_path):
+    server.script = lambda h, number: h.succeed() if number else h.reply(500, "<script>&")
+    load(server.url, f"--num-prompts 5 --output-html {tmp_path}/r.html", status=1)
+    page = (tmp_path / "r.html").read_text()
+    assert "4 completed and 1 failed" in page and "&lt;script>&amp;" in page
+    assert page.count("<svg") == 5 and "<circle" in page
+    assert not re.search(r"<script|src=|href=|url\(|\bnan\b|\binf\b", page)
+    done = run("tessera-loadtest", server.url, "--output-html", tmp_path / "absent" / "r.html")
+    assert done.returncode == 2 and len(server.bodies) == 5

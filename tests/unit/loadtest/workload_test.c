@@ -28,13 +28,14 @@ static struct settings settings_of(char *flags) {
 
 /* The content of the request's one message. */
 static json_t *content_of(const struct workload *w, size_t request) {
-    struct buf text = {0};
-    workload_body(w, request, &text);
-    json_t *body = json_loadb(text.data, text.len, 0, NULL), *content;
+    struct request r = {0};
+    workload_request(w, request, &r);
+    json_t *body = json_loadb(r.body.data, r.body.len, 0, NULL), *content;
     assert_int_equal(json_unpack(body, "{s:[{s:O}]}", "messages", "content", &content), 0);
     assert_string_equal(json_string_value(json_object_get(body, "model")), "a\"b");
+    assert_int_equal(json_is_array(content), r.has_images);
     json_decref(body);
-    buf_free(&text);
+    request_free(&r);
     return content;
 }
 
@@ -61,7 +62,6 @@ static void check_pictures(struct settings s, size_t sent, size_t distinct) {
     size_t count = 0;
     for (size_t i = 0; i < (size_t)(s.num_warmups + s.num_prompts); i++) {
         json_t *content = content_of(w, i);
-        assert_int_equal(json_is_array(content), workload_has_images(w, i));
         const char *url;
         for (size_t part = 0;
              json_unpack(json_array_get(content, part), "{s:{s:s}}", "image_url", "url", &url) == 0;
@@ -99,6 +99,32 @@ static void test_arrivals_are_poisson(void **state) {
     workload_free(w);
 }
 
+static void test_a_soak_has_every_kind_of_request(void **state) {
+    (void)state;
+    enum { COUNT = 600 };
+    struct settings s = settings_of((char[]){"--soak --hang-up-share=0.25"});
+    struct workload *w = workload_new(&s, &err);
+    size_t kinds[3][2][2] = {0}, hang_ups[4] = {0};
+    for (size_t i = 0; i < COUNT; i++) {
+        struct request r = {0};
+        workload_request(w, i, &r);
+        size_t pictures = 0;
+        for (const char *at = r.body.data; (at = strstr(at, "data:image/")); at++)
+            pictures++;
+        assert_in_range(pictures, r.has_images, 2 * r.has_images);
+        kinds[pictures][r.answer_tokens >= 200][r.unstreamed]++;
+        hang_ups[r.hang_up]++;
+        request_free(&r);
+    }
+    for (size_t pictures = 0; pictures < 3; pictures++)
+        for (size_t is_long = 0; is_long <= (pictures < 2); is_long++)
+            assert_true(kinds[pictures][is_long][0] && kinds[pictures][is_long][1]);
+    assert_in_range(hang_ups[HANG_UP_NEVER], 0.7 * COUNT, 0.8 * COUNT);
+    assert_true(hang_ups[HANG_UP_AFTER_BYTES] && hang_ups[HANG_UP_AFTER_MS] &&
+                hang_ups[HANG_UP_AFTER_CHUNKS]);
+    workload_free(w);
+}
+
 /* Photographs take about 1 to 4 bits a pixel as JPEG, and 8 to 20 as PNG. */
 static void test_files_are_as_large_as_photographs(void **state) {
     (void)state;
@@ -116,6 +142,7 @@ int main(void) {
         cmocka_unit_test(test_even_short_prompts_are_distinct),
         cmocka_unit_test(test_pictures_repeat_only_on_request),
         cmocka_unit_test(test_arrivals_are_poisson),
+        cmocka_unit_test(test_a_soak_has_every_kind_of_request),
         cmocka_unit_test(test_files_are_as_large_as_photographs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
