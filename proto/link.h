@@ -5,6 +5,7 @@
  * heartbeats by itself. Any thread may use it until the LINK_CLOSED event is freed. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "lib/base/error.h"
@@ -33,6 +34,7 @@ struct link_event {
      * it with free) and set the field to {0}. */
     Pb__Message *message;
     const char *reason; /* LINK_CLOSED */
+    bool orderly; /* LINK_CLOSED: by link_close at either end, and not by a death or an error */
 };
 
 /* Runs on the link's threads, one call at a time for each link, and owns the event. It must not
