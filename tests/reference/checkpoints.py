@@ -113,7 +113,8 @@ PUBLISHED: dict[str, Shape] = {
 def cut(shape: Shape, layers: int | None = None, experts: int | None = None) -> Shape:
     """The same widths with fewer text layers or routed experts."""
     if layers:
-        shape = replace(shape, text=replace(shape.text, layers=layers))
+        text: Any = replace(shape.text, layers=layers)
+        shape = replace(shape, text=text)
     if experts and isinstance(shape, CommandA):
         shape = replace(shape, experts=experts)
     if experts and isinstance(shape, Qwen35 | MiniCPMV) and shape.text.experts:
