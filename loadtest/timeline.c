@@ -94,16 +94,20 @@ static json_t *spread_json(const uint32_t *bins) {
 
 json_t *timeline_json(const struct timeline *t, double seconds) {
     json_t *rows = json_array();
-    for (size_t i = 0; i < SLOTS && (double)i * t->width < seconds; i++) {
-        const struct slot *s = &t->slots[i];
-        double start = (double)i * t->width, width = MIN(t->width, seconds - start);
+    /* A sliver at the end joins the row before it, since its rates would be wild. */
+    size_t count = (size_t)MIN(MAX(round(seconds / t->width), 1), SLOTS);
+    for (size_t i = 0; i < count; i++) {
+        struct slot s = t->slots[i];
+        if (i + 1 == count && count < SLOTS)
+            merge(&s, &t->slots[count]);
+        double start = (double)i * t->width, width = i + 1 == count ? seconds - start : t->width;
         json_array_append_new(rows,
                               json_pack("{s:f,s:f,s:f,s:f,s:o,s:o,s:o}", "time_s", start + width,
-                                        "request_throughput", s->completed / width, "failure_rate",
-                                        s->failed / width, "output_throughput", s->tokens / width,
-                                        "ttft_ms", spread_json(s->bins[TRACE_TTFT]), "tpot_ms",
-                                        spread_json(s->bins[TRACE_TPOT]), "e2el_ms",
-                                        spread_json(s->bins[TRACE_E2E])));
+                                        "request_throughput", s.completed / width, "failure_rate",
+                                        s.failed / width, "output_throughput", s.tokens / width,
+                                        "ttft_ms", spread_json(s.bins[TRACE_TTFT]), "tpot_ms",
+                                        spread_json(s.bins[TRACE_TPOT]), "e2el_ms",
+                                        spread_json(s.bins[TRACE_E2E])));
     }
     return rows;
 }

@@ -165,17 +165,18 @@ static void test_endless_samples_take_fixed_memory(void **state) {
 static void test_a_timeline_keeps_its_rates_as_it_grows(void **state) {
     (void)state;
     struct timeline *t = timeline_new();
-    for (int i = 0; i < 1000; i++)
+    for (int i = 0; i < 996; i++)
         timeline_add(t, i, i + 0.99, 30, (double[]){i % 2 ? 500 : 20, -1, 0});
-    timeline_add_failure(t, 999);
-    json_t *rows = timeline_json(t, 1000);
-    assert_int_equal(json_array_size(rows), CEIL_DIV(1000, 16));
+    timeline_add_failure(t, 995);
+    json_t *rows = timeline_json(t, 996);
+    assert_int_equal(json_array_size(rows), 996 / 16);
     for (size_t i = 0; i < json_array_size(rows); i++) {
         const json_t *row = json_array_get(rows, i), *ttft = json_object_get(row, "ttft_ms");
-        assert_figure(row, "time_s", NULL, MIN(16.0 * (double)(i + 1), 1000));
+        bool last = i + 1 == json_array_size(rows);
+        assert_figure(row, "time_s", NULL, last ? 996 : 16.0 * (double)(i + 1));
         assert_figure(row, "request_throughput", NULL, 1);
         assert_figure(row, "output_throughput", NULL, 30);
-        assert_figure(row, "failure_rate", NULL, i + 1 == json_array_size(rows) ? 1 / 8.0 : 0);
+        assert_figure(row, "failure_rate", NULL, last ? 1 / 20.0 : 0);
         assert_true(fabs(report_number(ttft, "p50") / 20 - 1) <= 0.023);
         assert_true(fabs(report_number(ttft, "p99") / 500 - 1) <= 0.023);
         assert_true(json_is_null(json_object_get(row, "tpot_ms")));
