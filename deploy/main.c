@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "deploy/drain.h"
+#include "deploy/gpus.h"
 #include "deploy/probe.h"
 #include "deploy/pull.h"
 #include "deploy/serve.h"
@@ -15,10 +17,12 @@ static const struct {
     {"serve", "serve a model from this machine", serve_main},
     {"pull", "download a model into the Hugging Face cache", pull_main},
     {"probe", "send one question through a cluster and time each stage", probe_main},
+    {"drain", "take a member out of its pool, or put it back", drain_main},
+    {"gpus", "list the GPUs that members can use", gpus_main},
 };
 
 static void print_usage(FILE *out) {
-    fputs("Usage: tessera COMMAND MODEL [flags]\n\n"
+    fputs("Usage: tessera COMMAND [flags]\n\n"
           "Tessera serves vision-language models over HTTP.\n\nCommands:\n",
           out);
     for (size_t i = 0; i < COUNT_OF(commands); i++)

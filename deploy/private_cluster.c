@@ -27,7 +27,13 @@ enum status private_cluster_start(struct private_cluster *cluster, struct error 
     if (pipe2(output, O_CLOEXEC) != 0)
         return error_set(err, ST_IO, "cannot start a cluster: %s", strerror(errno));
     *cluster = (struct private_cluster){.output = output[0]};
-    unsetenv("TESSERA_ROUTER"); /* it would be that of this machine's real cluster */
+    /* These would be those of this machine's real cluster. */
+    unsetenv("TESSERA_ROUTER");
+    unsetenv("TESSERA_ADMIN_PORT");
+    const char *gpus = getenv("TESSERA_GPUS");
+    if (gpus)
+        setenv("TESSERA_WORKER_GPUS", gpus, 1);
+    unsetenv("TESSERA_GPUS");
     char *const argv[] = {"tessera",
                           "serve",
                           "--host=127.0.0.1",

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "deploy/http.h"
 #include "deploy/private_cluster.h"
 #include "deploy/probe_report.h"
 #include "deploy/pull.h"
+#include "deploy/router_client.h"
 #include "deploy/swatch.h"
 #include "lib/base/base64.h"
 #include "lib/base/clock.h"
@@ -119,39 +119,17 @@ static enum status prepare(struct probe *p, struct error *err) {
     return p->expect_ids ? probe_read_ids(p->expect_ids, &p->expected, err) : ST_OK;
 }
 
-/* The caller releases *reply, after a failure too. */
-static enum status post(const struct probe *p, struct http *http, const char *base,
-                        const char *route, json_t **reply, struct error *err) {
-    char *url = xasprintf("%s%s", base, route);
-    enum status status = http_post_json(http, url, p->request, reply, err);
-    if (status == ST_OK && http_status(http) != 200) {
-        const char *message =
-            json_string_value(json_object_get(json_object_get(*reply, "error"), "message"));
-        status = error_set(err, ST_INVALID, "HTTP status %ld: %s", http_status(http),
-                           message ? message : "no reason given");
-    }
-    if (status != ST_OK)
-        error_prefix(err, "%s", url);
-    free(url);
-    return status;
-}
-
 static enum status ask(const struct probe *p, const char *url, struct error *err) {
-    size_t len = strlen(url);
-    while (len > 0 && url[len - 1] == '/')
-        len--;
-    /* OpenAI's clients put /v1 in the base URL. */
-    char *base = xmemdup(url, len >= 3 && memcmp(url + len - 3, "/v1", 3) == 0 ? len - 3 : len);
-    struct http *http = http_new(base, p->api_key, p->timeout);
+    struct router_client client = router_client_open(url, p->api_key, p->timeout);
     json_t *plan = NULL, *completion = NULL;
-    enum status status = post(p, http, base, "/tokenize", &plan, err);
+    enum status status = router_client_call(&client, "/tokenize", p->request, &plan, err);
     uint64_t sent = clock_ns();
     if (status == ST_OK) {
         probe_report_plan(plan);
-        status = post(p, http, base, "/v1/chat/completions", &completion, err);
+        status = router_client_call(&client, "/v1/chat/completions", p->request, &completion, err);
     }
     if (status == ST_OK) {
-        probe_report_answer(completion, http_header(http, "Server-Timing"),
+        probe_report_answer(completion, http_header(client.http, "Server-Timing"),
                             clock_seconds(clock_ns() - sent) * 1e3);
         if (p->expected && !probe_report_ids(p->expected, completion))
             status = error_set(err, ST_INVALID, "the ids differ from %s", p->expect_ids);
@@ -159,8 +137,7 @@ static enum status ask(const struct probe *p, const char *url, struct error *err
     fflush(stdout);
     json_decref(completion);
     json_decref(plan);
-    http_free(http);
-    free(base);
+    router_client_close(&client);
     return status;
 }
 

@@ -2,50 +2,46 @@
 
 #include <errno.h>
 #include <ftw.h>
-#include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "deploy/child.h"
 #include "deploy/greeting.h"
-#include "deploy/http.h"
+#include "deploy/jobs.h"
 #include "deploy/pull.h"
-#include "deploy/supervisor.h"
+#include "deploy/router_client.h"
 #include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/json.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "lib/base/notify.h"
 #include "lib/checkpoint/hub.h"
-#include "lib/options/common.h"
-#include "lib/options/device.h"
-#include "lib/options/encoder.h"
-#include "lib/options/router.h"
-#include "lib/options/worker.h"
 
 struct serve {
-    int64_t encoders, workers;
-    bool small_pictures;
-    struct common_options common;
-    struct device_options device;
-    struct router_options router;
-    struct encoder_options encoder;
-    struct worker_options worker;
-
-    int64_t encoder_bytes; /* on a GPU, for each */
+    struct serve_options o;
+    struct layout layout;
+    struct job *jobs;
+    size_t n_jobs;
     uint64_t started_ns;
-    char *url_file;    /* where the router writes its URL */
-    char *url;         /* NULL until it has */
-    struct http *http; /* likewise */
+    char *url_file;              /* where the router writes its URL */
+    struct router_client router; /* empty until it has */
 };
 
+#define AT(field) offsetof(struct serve_options, field)
+
 static const struct flag serve_flags[] = {
-    {"encoders", FLAG_INT, offsetof(struct serve, encoders), "N", "1",
-     .help = "encoder processes; a text-only model gets none", .min = 0, .max = 64},
-    {"workers", FLAG_INT, offsetof(struct serve, workers), "N", "1",
-     .help = "worker processes, each with a copy of the model", .min = 1, .max = 64},
-    {"small-pictures", FLAG_BOOL, offsetof(struct serve, small_pictures),
+    {"encoders", FLAG_INT, AT(encoders), "N",
+     .help = "encoder processes; a text-only model gets none (default: 1, or by --encoder-gpus)",
+     .min = 0, .max = MAX_POOL},
+    {"workers", FLAG_INT, AT(workers), "N",
+     .help = "workers, each with a copy of the model (default: 1, or by --worker-gpus)", .min = 1,
+     .max = MAX_POOL},
+    {"encoder-gpus", FLAG_STRING, AT(encoder_gpus), "LIST",
+     .help = "a GPU for each encoder, such as 2,3 (default: spare ones, or else the workers')"},
+    {"worker-gpus", FLAG_STRING, AT(worker_gpus), "LIST",
+     .help = "a GPU for each rank of each worker in turn, such as 0,1 (default: the largest)"},
+    {"small-pictures", FLAG_BOOL, AT(small_pictures),
      .help = "shrink pictures to about 512x512, which a CPU answers in seconds, unless "
              "--mm-processor-kwargs is given"},
     {0},
@@ -55,16 +51,11 @@ static const struct flag serve_flags[] = {
 static const struct {
     const char *model_type, *kwargs;
 } small_picture_settings[] = {
-    {"cohere2_vision", "{\"max_patches\": 1}"},  {"idefics3", "{\"do_image_splitting\": false}"},
-    {"minicpmv4_6", "{\"max_slice_nums\": 1}"},  {"qwen3_5", "{\"max_pixels\": 262144}"},
-    {"minicpmv4_7", "{\"max_slice_nums\": 1}"},  {"qwen3_5", "{\"max_pixels\": 262144}"},
-    {"qwen3_5_moe", "{\"max_pixels\": 262144}"}, {"smolvlm", "{\"do_image_splitting\": false}"},
+    {"cohere2_vision", "{\"max_patches\": 1}"},     {"idefics3", "{\"do_image_splitting\": false}"},
+    {"minicpmv4_6", "{\"max_slice_nums\": 1}"},     {"minicpmv4_7", "{\"max_slice_nums\": 1}"},
+    {"qwen3_5", "{\"max_pixels\": 262144}"},        {"qwen3_5_moe", "{\"max_pixels\": 262144}"},
+    {"smolvlm", "{\"do_image_splitting\": false}"},
 };
-
-static bool says(const json_t *object, const char *key, const char *value) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text && strcmp(text, value) == 0;
-}
 
 /* A config that cannot be read is left for the members to refuse. */
 static void shrink_pictures(const char *dir) {
@@ -72,7 +63,7 @@ static void shrink_pictures(const char *dir) {
     json_read_file(dir, "config.json", &config, &(struct error){0});
     for (size_t i = 0; i < COUNT_OF(small_picture_settings); i++) {
         const char *kwargs = small_picture_settings[i].kwargs;
-        if (says(config, "model_type", small_picture_settings[i].model_type)) {
+        if (json_says(config, "model_type", small_picture_settings[i].model_type)) {
             log_info("pictures are kept small, for speed: --mm-processor-kwargs '%s'", kwargs);
             setenv("TESSERA_MM_PROCESSOR_KWARGS", kwargs, 1);
         }
@@ -80,7 +71,7 @@ static void shrink_pictures(const char *dir) {
     json_decref(config);
 }
 
-static enum status find_model(const struct serve *s, struct error *err) {
+static enum status find_model(const struct serve_options *s, struct error *err) {
     const char *model = s->common.model;
     char *dir = NULL;
     TRY(pull_if_needed(model, s->common.revision, s->device.load_format != LOAD_DUMMY, &dir, err));
@@ -93,47 +84,6 @@ static enum status find_model(const struct serve *s, struct error *err) {
     return ST_OK;
 }
 
-static enum status size_encoders(struct serve *s, struct error *err) {
-    struct buf out = {0};
-    enum status status =
-        child_run((char *[]){"tessera-encoder", "--print-gpu-bytes", NULL}, &out, err);
-    char *text = buf_take(&out), *end;
-    s->encoder_bytes = strtoll(text, &end, 10);
-    if (status == ST_OK && (end == text || s->encoder_bytes < 0))
-        status = error_set(err, ST_INTERNAL, "tessera-encoder gave '%s' as its size", text);
-    free(text);
-    TRY(status);
-    if (s->encoder_bytes == 0)
-        s->encoders = 0;
-    else if (s->encoders == 0)
-        return error_set(err, ST_INVALID, "--encoders: %s takes pictures and needs at least one",
-                         s->common.model);
-    return ST_OK;
-}
-
-static struct job member_job(const struct serve *s, const char *role, int64_t index) {
-    const char *prefix = s->worker.member_id;
-    return (struct job){role,
-                        {xasprintf("tessera-%s", role),
-                         xasprintf("--member-id=%s%s%s-%" PRId64, prefix ? prefix : "",
-                                   prefix ? "-" : "", role, index)}};
-}
-
-/* Every flag that was given reaches the children in the environment; these override it. */
-static void plan_jobs(const struct serve *s, struct job *jobs) {
-    *jobs++ = (struct job){"router",
-                           {xstrdup("tessera-router"), xasprintf("--url-file=%s", s->url_file)}};
-    for (int64_t i = 0; i < s->encoders; i++)
-        *jobs++ = member_job(s, "encoder", i);
-    int64_t reserved = s->worker.gpu_memory_reserved + s->encoders * s->encoder_bytes;
-    for (int64_t i = 0; i < s->workers; i++, jobs++) {
-        *jobs = member_job(s, "worker", i);
-        jobs->argv[2] = xasprintf("--gpu-memory-utilization=%.9g",
-                                  s->worker.gpu_memory_utilization / (double)s->workers);
-        jobs->argv[3] = xasprintf("--gpu-memory-reserved=%" PRId64, CEIL_DIV(reserved, s->workers));
-    }
-}
-
 static bool learn_url(struct serve *s) {
     struct buf text = {0};
     if (file_read(s->url_file, &text, &(struct error){0}) != ST_OK || !strchr(text.data, ':') ||
@@ -142,33 +92,29 @@ static bool learn_url(struct serve *s) {
         return false;
     }
     text.data[text.len - 1] = '\0';
-    s->url = buf_take(&text);
-    s->http = http_new(s->url, s->router.api_key, 1);
+    s->router = router_client_open(text.data, s->o.router.api_key, 1);
     /* A router that restarts must keep the port that `--port 0` found. */
-    setenv("TESSERA_PORT", strrchr(s->url, ':') + 1, 1);
+    setenv("TESSERA_PORT", strrchr(text.data, ':') + 1, 1);
+    buf_free(&text);
     return true;
 }
 
-/* NULL unless the router answers with 200. */
-static json_t *ask_router(const struct serve *s, const char *route) {
-    char *url = xasprintf("%s%s", s->url, route);
-    json_t *reply = NULL;
-    http_get_json(s->http, url, &reply, &(struct error){0});
-    free(url);
-    return reply;
-}
-
+/* Members of other hosts may be there too, and stand in for none of ours. */
 static bool is_whole(const struct serve *s) {
-    json_t *health = ask_router(s, "/health"), *member;
-    json_t *cluster = says(health, "status", "healthy") ? ask_router(s, "/v1/cluster") : NULL;
-    int64_t ready = 0;
-    size_t i;
+    json_t *health = NULL, *cluster = NULL, *member;
+    struct error err;
+    if (router_client_call(&s->router, "/health", NULL, &health, &err) == ST_OK &&
+        json_says(health, "status", "healthy"))
+        router_client_call(&s->router, "/v1/cluster", NULL, &cluster, &err);
+    size_t ready = 0, i;
     json_array_foreach(json_object_get(cluster, "members"), i, member) {
-        ready += says(member, "state", "ready");
+        for (size_t k = 1; k < s->n_jobs; k++)
+            ready += json_says(member, "id", s->jobs[k].member_id) &&
+                     json_says(member, "state", "ready");
     }
     json_decref(cluster);
     json_decref(health);
-    return ready >= s->encoders + s->workers;
+    return ready + 1 >= s->n_jobs;
 }
 
 static void write_url_file(const char *path, const char *url) {
@@ -181,36 +127,24 @@ static void write_url_file(const char *path, const char *url) {
 
 static bool announce_if_ready(void *context) {
     struct serve *s = context;
-    if ((!s->url && !learn_url(s)) || !is_whole(s))
+    if ((!s->router.base && !learn_url(s)) || !is_whole(s))
         return false;
-    if (s->router.url_file)
-        write_url_file(s->router.url_file, s->url);
-    greeting_print(s->url, s->encoders > 0, s->router.api_key != NULL,
+    if (s->o.router.url_file)
+        write_url_file(s->o.router.url_file, s->router.base);
+    greeting_print(s->router.base, s->layout.request.encoders > 0, s->o.router.api_key != NULL,
                    clock_seconds(clock_ns() - s->started_ns));
-    http_free(s->http);
-    s->http = NULL;
+    router_client_close(&s->router);
     return true;
 }
 
 static enum status run_in(struct serve *s, const char *dir, struct error *err) {
-    if (!s->common.router) {
-        char *address = xasprintf("ipc://%s/router", dir);
-        setenv("TESSERA_ROUTER", address, 1);
-        free(address);
-    }
     s->url_file = xasprintf("%s/url", dir);
-    size_t n_jobs = (size_t)(1 + s->encoders + s->workers);
-    struct job *jobs = xcalloc(n_jobs, sizeof *jobs);
-    plan_jobs(s, jobs);
-    struct supervision plan = {jobs, n_jobs, s->router.shutdown_timeout, announce_if_ready, s};
+    s->jobs = jobs_new(&s->o, &s->layout, dir, s->url_file, &s->n_jobs);
+    double drain_seconds = s->o.router.shutdown_timeout;
+    struct supervision plan = {s->jobs, s->n_jobs, drain_seconds, announce_if_ready, s};
     enum status status = supervisor_run(&plan, err);
-    for (size_t i = 0; i < n_jobs; i++)
-        for (char **arg = jobs[i].argv; *arg; arg++)
-            free(*arg);
-    free(jobs);
-    if (s->http)
-        http_free(s->http);
-    free(s->url);
+    jobs_free(s->jobs, s->n_jobs);
+    router_client_close(&s->router);
     free(s->url_file);
     return status;
 }
@@ -221,10 +155,11 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 }
 
 static enum status serve(struct serve *s, struct error *err) {
-    TRY(find_model(s, err));
+    notify_disown();
+    TRY(find_model(&s->o, err));
     s->started_ns = clock_ns();
     signal(SIGCHLD, SIG_DFL); /* if our parent ignored it, no exit status would reach us */
-    TRY(size_encoders(s, err));
+    TRY(jobs_lay_out(&s->o, &s->layout, err));
 
     supervisor_hold_signals();
     const char *tmp = getenv("TMPDIR");
@@ -241,11 +176,17 @@ static enum status serve(struct serve *s, struct error *err) {
 }
 
 int serve_main(int argc, char **argv) {
-    struct serve s = {0};
+    struct serve s = {.o = {.encoders = -1, .workers = -1}};
     const struct flag_group groups[] = {
-        {"Cluster", common_flags, &s.common}, {"Launcher", serve_flags, &s},
-        {"Device", device_flags, &s.device},  {"Router", router_flags, &s.router},
-        {"Workers", worker_flags, &s.worker}, {"Encoders", encoder_flags, &s.encoder},
+        {"Cluster", common_flags, &s.o.common},
+        {"Launcher", serve_flags, &s.o},
+        {"Device", device_flags, &s.o.device},
+        {"Router", router_flags, &s.o.router},
+        {"Members", member_flags, &s.o.member},
+        {"Members' own pages (encoders, then workers, take ports from this one on)", admin_flags,
+         &s.o.member},
+        {"Workers", worker_flags, &s.o.worker},
+        {"Encoders", encoder_flags, &s.o.encoder},
     };
     const struct command command = {
         .name = "tessera serve",
@@ -258,11 +199,11 @@ int serve_main(int argc, char **argv) {
         .export_given = true,
     };
     flags_parse_or_exit(&command, argc, argv);
-    if (!s.common.model) {
+    if (!s.o.common.model) {
         fputs("tessera serve: name a model (see --help)\n", stderr);
         return 2;
     }
-    log_init("serve", s.common.log_level);
+    log_init("serve", s.o.common.log_level);
     struct error err;
     if (serve(&s, &err) == ST_OK)
         return 0;

@@ -11,6 +11,7 @@ enum { JOB_MAX_ARGS = 8 };
 
 struct job {
     const char *role;             /* "router", "encoder" or "worker" */
+    char *member_id;              /* NULL for the router */
     char *argv[JOB_MAX_ARGS + 1]; /* as child_start takes it */
 };
 

@@ -30,6 +30,7 @@ from cluster import (
 TEXT = FIXTURES / "tiny-llama"
 VISION = FIXTURES / "tiny-command-a"
 PROGRAMS = ["tessera", "tessera-router", "tessera-encoder", "tessera-worker", "tessera-loadtest"]
+COMMANDS = ["serve", "pull", "probe", "drain", "gpus"]
 SHORT = {"prompt": "one two", "max_tokens": 4, "ignore_eos": True}
 LONG = SHORT | {"max_tokens": 1000, "stream_options": {"include_usage": True}}
 
@@ -82,7 +83,7 @@ def paste(cluster, index, **options):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("name", [*PROGRAMS, "tessera serve", "tessera pull", "tessera probe"])
+@pytest.mark.parametrize("name", [*PROGRAMS, *(f"tessera {command}" for command in COMMANDS)])
 def test_help_version_and_unknown_flags(name):
     usage, version, typo = (run(*name.split(), flag) for flag in ("--help", "--version", "--typo"))
     assert usage.returncode == 0 and usage.stdout.startswith(f"Usage: {name}")
@@ -96,7 +97,10 @@ def test_help_version_and_unknown_flags(name):
         ([], "name a model"),
         (["./nowhere"], "no folder ./nowhere"),
         ([TEXT, "--max-num-seqs", 0], "--max-num-seqs"),
-        ([TEXT, "--tp", 2], "--tensor-parallel-size"),
+        ([TEXT, "--tp", 0], "--tensor-parallel-size"),
+        ([TEXT, "--gpus", 0], "give --worker-gpus"),
+        ([TEXT, "--worker-gpus", "0,x"], "--worker-gpus: '0,x' is not a list"),
+        ([VISION, "--admin-port", 65535], "--admin-port: 2 members"),
         ([TEXT, "--chat-template", "./nowhere.jinja"], "./nowhere.jinja"),
         ([TEXT, "--print-gpu-bytes"], "--print-gpu-bytes"),
         ([VISION, "--encoders", 0], "needs at least one"),
@@ -131,19 +135,6 @@ def test_a_text_model_gets_no_encoder():
         assert programs == ["tessera-router", "tessera-worker"]
         env = os.environ | {"no_proxy": "*"}
         assert paste(cluster, 0, env=env)["usage"]["completion_tokens"] > 0
-
-
-def test_the_card_is_divided_among_the_members():
-    encoder_bytes = int(run("tessera-encoder", VISION, "--print-gpu-bytes").stdout)
-    assert encoder_bytes > 0
-    flags = ["--encoders", 4, "--workers", 2, "--gpu-memory-utilization", 0.2]
-    with Cluster(VISION, *flags) as cluster:
-        assert len({member["id"] for member in cluster.members("encoder")}) == 4
-        assert len({member["id"] for member in cluster.members("worker")}) == 2
-        for worker in cluster.members("worker"):
-            argv = children(cluster)[worker["pid"]]
-            assert "--gpu-memory-utilization=0.1" in argv
-            assert f"--gpu-memory-reserved={2 * encoder_bytes}" in argv
 
 
 @pytest.mark.parametrize(
