@@ -45,6 +45,11 @@ static enum status reserve(struct encoder_runner *r, const struct checkpoint *ck
     uint32_t large = options->max_tile_patches && !t->tile_size
                          ? (uint32_t)options->max_tile_patches
                          : t->tile_patches;
+    if (options->max_tile_patches && options->max_tile_patches < batch)
+        return error_set(err, ST_INVALID,
+                         "--max-tile-patches is below the %u patches of a batch; lower "
+                         "--max-batch-patches too, or limit pictures with --mm-processor-kwargs",
+                         batch);
     pass_init(&r->batch, t, batch);
     for (int i = 0; i < BATCHES_IN_FLIGHT; i++)
         r->batch_staging[i] = staging_new(&r->batch);
@@ -107,7 +112,7 @@ struct encoder_runner *encoder_runner_open(const struct checkpoint *ckpt,
                                            const struct encoder_options *options,
                                            struct error *err) {
     struct encoder_runner *r = xcalloc(1, sizeof *r);
-    struct device *d = r->dev = device_open(device, err);
+    struct device *d = r->dev = device_open(device, NULL, err);
     if (!d || reserve(r, ckpt, device->load_format == LOAD_DUMMY, options, err) != ST_OK ||
         (d->is_gpu && warm_up(r, !device->enforce_eager, err) != ST_OK)) {
         encoder_runner_close(r);

@@ -5,6 +5,7 @@
 #include "lib/base/macros.h"
 #include "lib/options/common.h"
 #include "worker/engine.h"
+#include "worker/ranks.h"
 
 struct options {
     struct common_options common;
@@ -32,13 +33,14 @@ static enum status join_and_serve(const struct options *o, const struct checkpoi
     return member_leave(member, engine_run(runner, member, &o->worker, err), err);
 }
 
-static enum status run(const struct options *o, struct error *err) {
+static enum status run(const struct options *o, const struct group *group, struct error *err) {
     const struct worker_options *w = &o->worker;
     if (!o->common.model)
         return error_set(err, ST_INVALID, "name a model (see --help)");
     if (w->logits_dir && access(w->logits_dir, W_OK | X_OK) != 0)
         return error_set(err, ST_INVALID, "--logits-dir %s: %s", w->logits_dir, strerror(errno));
-    TRY(member_prepare(o->common.router, err));
+    if (group->rank == 0)
+        TRY(member_prepare(o->common.router, err));
 
     struct runner_config config = {.max_model_len = (uint32_t)w->max_model_len,
                                    .max_seqs = (uint32_t)w->max_num_seqs,
@@ -47,11 +49,14 @@ static enum status run(const struct options *o, struct error *err) {
                                    .kv_bytes = (uint64_t)w->kv_cache_memory_bytes,
                                    .gpu_share = w->gpu_memory_utilization,
                                    .gpu_reserved = (uint64_t)w->gpu_memory_reserved,
-                                   .keep_logits = w->logits_dir != NULL};
+                                   .keep_logits = w->logits_dir != NULL,
+                                   .group = group};
     struct checkpoint ckpt;
     TRY(checkpoint_open(&ckpt, o->common.model, o->common.revision, err));
     struct runner *runner = runner_open(&ckpt, &o->device, &config, err);
-    enum status status = runner ? join_and_serve(o, &ckpt, runner, err) : err->code;
+    enum status status = !runner       ? err->code
+                         : group->rank ? runner_follow(runner, err)
+                                       : join_and_serve(o, &ckpt, runner, err);
     runner_close(runner);
     checkpoint_close(&ckpt);
     return status;
@@ -70,7 +75,9 @@ int main(int argc, char **argv) {
                         argc, argv);
     log_init(o.worker.member_id ? o.worker.member_id : "worker", o.common.log_level);
     struct error err;
-    if (run(&o, &err) == ST_OK)
+    struct ranks *ranks =
+        ranks_open((uint32_t)o.worker.tensor_parallel_size, argv, o.common.heartbeat_timeout, &err);
+    if (ranks && ranks_close(ranks, run(&o, ranks_group(ranks), &err), &err) == ST_OK)
         return 0;
     log_error("%s", err.text);
     return 1;

@@ -16,8 +16,10 @@ static enum status kv_budget(const struct runner_config *config, const struct me
     *bytes = config->kv_bytes ? config->kv_bytes : CPU_KV_BYTES;
     if (config->kv_bytes || !f->is_gpu)
         return ST_OK;
-    uint64_t share = (uint64_t)((double)f->total * config->gpu_share);
-    uint64_t taken = config->gpu_reserved + GPU_PROCESS_BYTES + f->allocated;
+    uint64_t share = (uint64_t)((double)f->total * config->gpu_share) / f->sharers;
+    /* NCCL's code and buffers take up to as much again as a process does without it. */
+    uint64_t taken =
+        config->gpu_reserved / f->sharers + MIN(f->ranks, 2) * GPU_PROCESS_BYTES + f->allocated;
     if (taken >= share)
         return error_set(err, ST_NO_MEMORY,
                          "--gpu-memory-utilization gives %.0f MiB, but weights, scratch and "
@@ -25,6 +27,12 @@ static enum status kv_budget(const struct runner_config *config, const struct me
                          mebibytes(share), mebibytes(taken));
     *bytes = share - taken;
     return ST_OK;
+}
+
+static const char *budget_flag(const struct runner_config *config, const struct memory_facts *f) {
+    return config->kv_pages                 ? "--num-gpu-blocks-override"
+           : config->kv_bytes || !f->is_gpu ? "--kv-cache-memory-bytes"
+                                            : "--gpu-memory-utilization";
 }
 
 enum status memory_plan(const struct runner_config *config, const struct memory_facts *facts,
@@ -43,9 +51,9 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
         if (info->max_seqs * facts->slot_bytes >= bytes)
             return error_set(err, ST_NO_MEMORY,
                              "the recurrent state of %u sequences takes %.0f MiB of the %.0f MiB "
-                             "there are for it and the KV cache; lower --max-num-seqs",
+                             "there are for it and the KV cache; lower --max-num-seqs, or raise %s",
                              info->max_seqs, mebibytes(info->max_seqs * facts->slot_bytes),
-                             mebibytes(bytes));
+                             mebibytes(bytes), budget_flag(config, facts));
         bytes -= info->max_seqs * facts->slot_bytes;
         pages = MIN(bytes / facts->page_bytes,
                     info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk));
@@ -57,10 +65,7 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
         return error_set(err, ST_NO_MEMORY,
                          "the KV cache (%u pages) holds a sequence of only %u tokens; lower "
                          "--max-model-len, or raise %s",
-                         info->kv_pages, info->max_model_len,
-                         config->kv_pages                     ? "--num-gpu-blocks-override"
-                         : config->kv_bytes || !facts->is_gpu ? "--kv-cache-memory-bytes"
-                                                              : "--gpu-memory-utilization");
+                         info->kv_pages, info->max_model_len, budget_flag(config, facts));
     if (!config->max_seqs) {
         uint64_t each = kv_plan_pages(&info->kv, MIN(wanted, (uint32_t)SHORT_CHAT_TOKENS), chunk);
         info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(info->kv_pages / each, 1));

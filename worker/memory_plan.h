@@ -9,8 +9,9 @@ struct memory_facts {
     uint64_t total, available; /* of the card */
     uint64_t allocated;        /* by this worker so far */
     uint64_t page_bytes;
-    uint64_t slot_bytes;    /* of one sequence's recurrent state */
-    uint32_t max_positions; /* the model's own limit */
+    uint64_t slot_bytes;     /* of one sequence's recurrent state */
+    uint32_t max_positions;  /* the model's own limit */
+    uint32_t ranks, sharers; /* in the worker, and those of them on this card */
 };
 
 /* Needs info's kv, max_seqs and max_batched_tokens. Sets kv_pages and max_model_len, and lowers a

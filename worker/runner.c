@@ -30,6 +30,13 @@ struct step_size {
     uint32_t n_tokens, n_seqs, n_single, max_q_len, n_samples;
 };
 
+/* What rank 0 sends the other ranks for a step, before its tables. One of no tokens ends them. */
+struct order {
+    struct step_size size;
+    uint32_t graph; /* its width, or 0 */
+    uint32_t table_bytes;
+};
+
 struct runner {
     struct device *dev;
     struct model *model;
@@ -47,6 +54,7 @@ struct runner {
     struct flight flights[STEPS_IN_FLIGHT];
     uint64_t launched, collected;
     uint32_t experts_touched;
+    bool ready;
 };
 
 _Static_assert((int)STEPS_IN_FLIGHT <= (int)DEVICE_FENCES, "each step in flight needs a fence");
@@ -57,17 +65,6 @@ static uint32_t widest_step(const struct runner *r) {
 
 static size_t results_bytes(uint32_t n) {
     return sizeof(struct results) + n * sizeof(struct sampled);
-}
-
-static void queue_samples(struct runner *r, const struct step_tables *t, uint32_t n) {
-    struct device *d = r->dev;
-    const struct model *m = r->model;
-    struct tensor logits = tensor_rows(r->logits, 0, n);
-    d->op->norm(d, &(struct norm_op){tensor_rows(m->normed, 0, n), m->residual, m->final_norm,
-                                     t->sample_tokens});
-    d->op->linear(d, &(struct linear_op){.y = logits, .x = m->normed, .w = m->head});
-    d->op->sample(d, &(struct sample_op){r->results->sampled, logits, r->scores, t->samples,
-                                         (const struct token_bias *)t->tail, r->sampler});
 }
 
 /* Everything a step does between its upload and its download. */
@@ -83,8 +80,6 @@ static void queue_step(struct runner *r, struct step_size size) {
                                          t.cache_rows[at.group], t.attention[at.group]};
     }
     d->op->feed(d, &(struct feed_op){t.tokens, t.feeds, size.n_seqs, r->sampler});
-    d->op->embed(d, &(struct embed_op){tensor_rows(m->residual, 0, size.n_tokens), m->embeddings,
-                                       r->rows, t.tokens, t.row_of});
     struct batch batch = {.n_tokens = size.n_tokens,
                           .positions = t.positions,
                           .page_table = t.tail,
@@ -98,16 +93,21 @@ static void queue_step(struct runner *r, struct step_size size) {
     if (size.n_seqs > size.n_single)
         batch.runs[batch.n_runs++] =
             (struct seq_run){size.n_single, size.n_seqs - size.n_single, size.max_q_len};
+    model_embed(m, &batch, t.tokens, r->rows, t.row_of);
     m->run_layers(m, &batch);
+    struct tensor logits = tensor_rows(r->logits, 0, size.n_samples);
+    model_logits(m, &batch, logits, t.sample_tokens, r->scores.data);
+    /* Every rank samples the same token, and so has it for the next step. */
     if (size.n_samples)
-        queue_samples(r, &t, size.n_samples);
+        d->op->sample(d, &(struct sample_op){r->results->sampled, logits, r->scores, t.samples,
+                                             (const struct token_bias *)t.tail, r->sampler});
 }
 
-static void upload_tables(struct runner *r, struct flight *f, const struct step *step,
+static size_t fill_tables(struct runner *r, struct flight *f, const struct step *step,
                           struct step_size size) {
     struct step_tables t =
         step_tables_at(f->tables, r->info.kv.n_groups, size.n_tokens, size.n_seqs);
-    r->dev->op->upload(r->dev, r->tables, f->tables, step_tables_fill(&t, &r->info.kv, step));
+    return step_tables_fill(&t, &r->info.kv, step);
 }
 
 /* Piece by piece, so that one is on its way while the next is being copied. */
@@ -143,28 +143,63 @@ static uint32_t graph_width(const struct runner *r, uint32_t n) {
     return MIN(ROUND_UP(n, grain), widest_step(r));
 }
 
-void runner_launch(struct runner *r, const struct step *step) {
-    assert(r->launched - r->collected < STEPS_IN_FLIGHT);
+static void share(struct runner *r, void *data, size_t bytes) {
     struct device *d = r->dev;
-    uint32_t index = r->launched++ % STEPS_IN_FLIGHT;
-    struct flight *f = &r->flights[index];
-    struct step_size size = measure(step);
-    assert(size.n_tokens <= r->info.max_batched_tokens && size.n_seqs <= widest_step(r));
+    if (!group_broadcast(&d->group, data, bytes) && d->error.code == ST_OK)
+        error_set(&d->error, ST_DEVICE, "a rank of the tensor-parallel group has gone");
+}
 
-    uint32_t width = graph_width(r, size.n_seqs);
-    struct graph *graph = size.max_q_len == 1 && width <= MAX_GRAPH_SEQS ? r->graphs[width] : NULL;
-    upload_rows(r, f, step);
-    upload_tables(r, f, step, graph ? decode_size(width) : size);
-    if (graph)
-        d->op->replay(d, graph);
-    else
-        queue_step(r, size);
+static struct flight *next_flight(struct runner *r) {
+    assert(r->launched - r->collected < STEPS_IN_FLIGHT);
+    return &r->flights[r->launched % STEPS_IN_FLIGHT];
+}
 
-    d->op->download(d, f->results, r->results, results_bytes(size.n_samples));
-    for (size_t i = 0; f->logits && i < size.n_samples; i++)
+/* The tables are in rank 0's flight, and come to the same place in the others. */
+static void carry_out(struct runner *r, const struct order *order) {
+    struct device *d = r->dev;
+    struct flight *f = next_flight(r);
+    share(r, f->tables, order->table_bytes);
+    if (d->error.code == ST_OK) {
+        d->op->upload(d, r->tables, f->tables, order->table_bytes);
+        if (order->graph)
+            d->op->replay(d, r->graphs[order->graph]);
+        else
+            queue_step(r, order->size);
+    }
+    d->op->download(d, f->results, r->results, results_bytes(order->size.n_samples));
+    for (size_t i = 0; f->logits && i < order->size.n_samples; i++)
         d->op->download(d, f->logits + i * r->logits.cols, tensor_row(r->logits, i),
                         r->logits.cols * sizeof(float));
-    d->op->fence_set(d, index);
+    d->op->fence_set(d, r->launched++ % STEPS_IN_FLIGHT);
+}
+
+void runner_launch(struct runner *r, const struct step *step) {
+    struct flight *f = next_flight(r);
+    struct order order = {.size = measure(step)};
+    assert(order.size.n_tokens <= r->info.max_batched_tokens && step->n_seqs <= widest_step(r));
+    uint32_t width = graph_width(r, step->n_seqs);
+    if (order.size.max_q_len == 1 && width <= MAX_GRAPH_SEQS && r->graphs[width])
+        order.graph = width;
+    log_debug("step: %u sequences, %u tokens, graph %u", step->n_seqs, order.size.n_tokens,
+              order.graph);
+    order.table_bytes =
+        (uint32_t)fill_tables(r, f, step, order.graph ? decode_size(width) : order.size);
+    upload_rows(r, f, step);
+    share(r, &order, sizeof order);
+    carry_out(r, &order);
+}
+
+enum status runner_follow(struct runner *r, struct error *err) {
+    for (;;) {
+        struct order order = {0};
+        struct step_result result;
+        share(r, &order, sizeof order);
+        if (!order.size.n_tokens)
+            return device_status(r->dev, err);
+        if (r->launched - r->collected == STEPS_IN_FLIGHT)
+            TRY(runner_collect(r, &result, err));
+        carry_out(r, &order);
+    }
 }
 
 bool runner_ready(struct runner *r) {
@@ -185,9 +220,10 @@ enum status runner_collect(struct runner *r, struct step_result *out, struct err
 static void reserve_scratch(struct runner *r, bool keep_logits) {
     struct device *d = r->dev;
     uint32_t vocab = r->model->vocab, slots = r->info.max_seqs, width = widest_step(r);
-    r->rows = device_tensor(d, d->act, r->info.max_batched_tokens, r->model->hidden);
+    bool leads = d->group.rank == 0;
+    r->rows = device_tensor(d, d->act, leads ? r->info.max_batched_tokens : 0, r->model->hidden);
     r->logits = device_tensor(d, DTYPE_F32, width, vocab);
-    r->scores = device_tensor(d, DTYPE_F32, width, vocab);
+    r->scores = device_tensor(d, DTYPE_F32, width, vocab + 8 * d->group.size);
     r->sampler.vocab = vocab;
     r->sampler.last_token = device_alloc(d, slots * sizeof(int32_t));
     r->sampler.counts = device_alloc(d, sizeof(uint32_t) * slots * vocab);
@@ -195,8 +231,25 @@ static void reserve_scratch(struct runner *r, bool keep_logits) {
     for (struct flight *f = r->flights; f < r->flights + STEPS_IN_FLIGHT; f++) {
         f->rows = device_alloc_host(d, tensor_bytes(r->rows));
         f->results = device_alloc_host(d, results_bytes(width));
-        f->logits = keep_logits ? device_alloc_host(d, sizeof(float) * width * vocab) : NULL;
+        f->logits =
+            keep_logits && leads ? device_alloc_host(d, sizeof(float) * width * vocab) : NULL;
     }
+}
+
+/* Cards differ in what is left of them, and the least has to do for all. */
+static enum status agree_on_limits(struct runner *r, struct error *err) {
+    const struct group *g = &r->dev->group;
+    uint32_t *limits[] = {&r->info.kv_pages, &r->info.max_seqs, &r->info.max_model_len};
+    for (size_t i = 0; i < COUNT_OF(limits); i++) {
+        uint32_t theirs;
+        if (g->rank > 0)
+            group_send(g->sockets[0], limits[i], sizeof theirs);
+        for (uint32_t rank = 1; g->rank == 0 && rank < g->size; rank++)
+            if (group_receive(g->sockets[rank], &theirs, sizeof theirs))
+                *limits[i] = MIN(*limits[i], theirs);
+        share(r, limits[i], sizeof theirs); /* which also notices a rank that has gone */
+    }
+    return device_status(r->dev, err);
 }
 
 static enum status reserve_state(struct runner *r, const struct runner_config *config,
@@ -210,6 +263,8 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     size_t state_bytes = sizeof(float) * m->recurrence.v_heads * DELTANET_DIM * DELTANET_DIM;
     struct memory_facts facts = {
         .is_gpu = d->is_gpu,
+        .ranks = d->group.size,
+        .sharers = d->sharers,
         .allocated = d->allocated,
         .page_bytes = dtype_size(d->act) * 2 * planes * KV_PAGE_TOKENS * width,
         .slot_bytes =
@@ -219,6 +274,7 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     if (d->op->memory)
         d->op->memory(d, &facts.total, &facts.available);
     TRY(memory_plan(config, &facts, info, err));
+    TRY(agree_on_limits(r, err));
 
     for (uint32_t p = 0; p < planes; p++) {
         r->k_planes[p] = device_tensor(d, d->act, info->kv_pages * KV_PAGE_TOKENS, width);
@@ -234,17 +290,21 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         r->flights[i].tables = device_alloc_host(d, bytes);
     TRY(device_status(d, err));
-    log_info("memory on %s: %.0f MiB of weights and scratch, %.0f MiB in %u KV pages, %.0f MiB of "
-             "recurrent state; up to %u sequences of %u tokens, %u tokens a step",
-             d->name, mebibytes(facts.allocated), mebibytes(info->kv_pages * facts.page_bytes),
-             info->kv_pages, mebibytes(info->max_seqs * facts.slot_bytes), info->max_seqs,
-             info->max_model_len, info->max_batched_tokens);
+    if (d->group.rank == 0)
+        log_info(
+            "memory on %s%s: %.0f MiB of weights and scratch, %.0f MiB in %u KV pages, %.0f MiB of "
+            "recurrent state; up to %u sequences of %u tokens, %u tokens a step",
+            d->name, d->group.size > 1 ? ", for each rank" : "", mebibytes(facts.allocated),
+            mebibytes(info->kv_pages * facts.page_bytes), info->kv_pages,
+            mebibytes(info->max_seqs * facts.slot_bytes), info->max_seqs, info->max_model_len,
+            info->max_batched_tokens);
     return ST_OK;
 }
 
 /* A step that is all padding changes no state, but loads every kernel that its size uses. */
 static enum status rehearse(struct runner *r, struct step_size size, struct error *err) {
-    upload_tables(r, &r->flights[0], &(struct step){0}, size);
+    struct flight *f = &r->flights[0];
+    r->dev->op->upload(r->dev, r->tables, f->tables, fill_tables(r, f, &(struct step){0}, size));
     queue_step(r, size);
     return device_finish(r->dev, err);
 }
@@ -290,8 +350,9 @@ static enum status start(struct runner *r, const struct checkpoint *ckpt,
 struct runner *runner_open(const struct checkpoint *ckpt, const struct device_options *device,
                            const struct runner_config *config, struct error *err) {
     struct runner *r = xcalloc(1, sizeof *r);
-    r->dev = device_open(device, err);
-    if (r->dev && start(r, ckpt, device, config, err) == ST_OK)
+    r->dev = device_open(device, config->group, err);
+    r->ready = r->dev && start(r, ckpt, device, config, err) == ST_OK;
+    if (r->ready)
         return r;
     runner_close(r);
     return NULL;
@@ -300,6 +361,8 @@ struct runner *runner_open(const struct checkpoint *ckpt, const struct device_op
 void runner_close(struct runner *r) {
     if (!r)
         return;
+    if (r->ready && r->dev->group.rank == 0 && r->dev->error.code == ST_OK)
+        share(r, &(struct order){0}, sizeof(struct order));
     free(r->model);
     device_close(r->dev);
     free(r);

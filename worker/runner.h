@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lib/checkpoint/checkpoint.h"
+#include "lib/compute/group.h"
 #include "lib/options/device.h"
 #include "worker/step.h"
 
@@ -16,6 +17,7 @@ struct runner_config {
     double gpu_share;            /* of the card's memory, for this process and gpu_reserved */
     uint64_t gpu_reserved;       /* bytes of that share which belong to encoders */
     bool keep_logits;
+    const struct group *group; /* NULL for a worker of one process */
 };
 
 /* The pages hold at least one sequence of max_model_len, prefilled in chunks of
@@ -29,10 +31,14 @@ struct runner_info {
 
 struct runner;
 
-/* Loads the model and logs the memory plan. NULL on failure. */
+/* Loads the model and logs the memory plan. All ranks of a group call it at once, and get the same
+ * limits. NULL on failure. */
 struct runner *runner_open(const struct checkpoint *ckpt, const struct device_options *device,
                            const struct runner_config *config, struct error *err);
-void runner_close(struct runner *r); /* accepts NULL */
+/* Accepts NULL. In rank 0, it ends the other ranks' runner_follow. */
+void runner_close(struct runner *r);
+/* All that a rank but 0 does: runs its shard of each step that rank 0 launches. */
+enum status runner_follow(struct runner *r, struct error *err);
 const struct runner_info *runner_info(const struct runner *r);
 
 /* Copies all that the step points to. A GPU returns at once and a CPU when the work is done.

@@ -47,6 +47,9 @@ void qwen3_5_tower_load(struct tower *t, const struct tower_source *src) {
     struct fields vision = fields_child(&src->config, "vision_config");
     uint32_t mlp = setting_width(&vision, "intermediate_size", SETTING_MAX_WIDTH, 4304);
     uint32_t hidden = setting_width(&vision, "out_hidden_size", NORM_MAX_COLS, 3584);
+    struct fields text = fields_child(&src->config, "text_config");
+    if (hidden != setting_width(&text, "hidden_size", NORM_MAX_COLS, hidden))
+        fields_fail(&vision, "out_hidden_size", "must equal text_config.hidden_size");
     if (!configure(t, src, &vision))
         return;
     make_rope(t, &vision);

@@ -17,7 +17,24 @@ struct allocation {
     bool host;
 };
 
-static struct device *open_cuda(struct error *err) {
+static enum status read_cards(const char *list, uint32_t n, uint32_t *cards, struct error *err) {
+    const char *at = list;
+    for (uint32_t i = 0; i < n; i++) {
+        char *end = NULL;
+        unsigned long card = list ? strtoul(at, &end, 10) : i;
+        if (list && (end == at || card > UINT16_MAX || *end != (i + 1 < n ? ',' : '\0')))
+            return error_set(err, ST_INVALID, "--gpus is '%s', but must list %u device number%s",
+                             list, n, n == 1 ? "" : "s, one for each rank");
+        cards[i] = (uint32_t)card;
+        at = list ? end + 1 : NULL;
+    }
+    return ST_OK;
+}
+
+static struct device *open_cuda(const char *list, const struct group *group, struct error *err) {
+    uint32_t cards[MAX_RANKS];
+    if (read_cards(list, group->size, cards, err) != ST_OK)
+        return NULL;
     char *dir = file_program_dir();
     char *path = xasprintf("%s/../lib/tessera/libtessera-cuda.so", dir ? dir : ".");
     /* Never closed: the CUDA runtime keeps threads and exit handlers of its own. */
@@ -26,7 +43,7 @@ static struct device *open_cuda(struct error *err) {
     free(dir);
     cuda_open_fn *open = library ? (cuda_open_fn *)dlsym(library, CUDA_OPEN_SYMBOL) : NULL;
     if (open)
-        return open(TESSERA_VERSION, err);
+        return open(TESSERA_VERSION, group, cards, err);
     error_set(err, ST_UNAVAILABLE, "cannot load the CUDA backend: %s", dlerror());
     return NULL;
 }
@@ -35,12 +52,14 @@ static bool has_nvidia_driver(void) {
     return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
 }
 
-struct device *device_open(const struct device_options *options, struct error *err) {
+struct device *device_open(const struct device_options *options, const struct group *group,
+                           struct error *err) {
+    group = group ? group : &GROUP_OF_ONE;
     if (options->device == DEVICE_CUDA)
-        return open_cuda(err);
+        return open_cuda(options->gpus, group, err);
     if (options->device == DEVICE_AUTO && has_nvidia_driver()) {
         struct error why;
-        struct device *d = open_cuda(&why);
+        struct device *d = open_cuda(options->gpus, group, &why);
         if (d)
             return d;
         if (why.code !=
@@ -50,7 +69,7 @@ struct device *device_open(const struct device_options *options, struct error *e
         }
         log_warning("running on the CPU: %s", why.text);
     }
-    return cpu_open((uint32_t)options->threads);
+    return cpu_open((uint32_t)options->threads, group);
 }
 
 struct device *device_open_counter(void) {

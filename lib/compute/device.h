@@ -10,7 +10,9 @@
 /* What a process takes of a GPU beside its own allocations: context, code and library scratch. */
 #define GPU_PROCESS_BYTES (UINT64_C(1) << 30)
 
-struct device *device_open(const struct device_options *options, struct error *err); /* or NULL */
+/* `group` is NULL for a process on its own; otherwise all its ranks must call. NULL on failure. */
+struct device *device_open(const struct device_options *options, const struct group *group,
+                           struct error *err);
 /* Stands in for a GPU and only counts: allocations return NULL, and it has no ops. */
 struct device *device_open_counter(void);
 void device_close(struct device *d); /* accepts NULL */

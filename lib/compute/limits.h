@@ -5,6 +5,7 @@ enum {
     KV_PAGE_TOKENS = 16,
     MAX_TOP_LOGPROBS = 20,
     NORM_MAX_COLS = 16384,
+    MAX_RANKS = 8,
     MAX_EXPERTS = 512,
     MAX_ACTIVE_EXPERTS = 16,
 };

@@ -9,15 +9,26 @@
 
 #include "lib/base/error.h"
 #include "lib/base/macros.h"
+#include "lib/compute/group.h"
 #include "lib/compute/position.h"
 #include "lib/compute/sampling.h"
 #include "lib/compute/tensor.h"
 
-/* y[i] = table[ids[i]], or rows[row_of[i]] where that is not negative. */
+/* Seeded values, uniform with this mean and deviation. Row i starts at index first + i * pitch of
+ * the seed's stream, so a part of a matrix gets the values that the whole would have there. */
+struct random_op {
+    struct tensor y;
+    uint64_t seed, first, pitch;
+    float mean, std;
+};
+
+/* y[i] = table[ids[i] - first_id], or rows[row_of[i]] where that is not negative. It is zeros for
+ * an id that the table does not hold, and for such a row if there are no rows. */
 struct embed_op {
     struct tensor y; /* F32 */
     struct tensor table, rows;
     const int32_t *ids, *row_of;
+    uint32_t first_id;
 };
 
 struct patch {
@@ -271,8 +282,14 @@ struct ops {
     size_t (*experts_scratch)(const struct experts *experts, uint32_t max_rows);
     size_t (*deltanet_scratch)(const struct deltanet *net, uint32_t max_rows);
 
-    /* Dense tensors only: seeded values, uniform with this mean and deviation. */
-    void (*fill_random)(struct device *d, struct tensor t, uint64_t seed, float mean, float std);
+    /* Over the device's group, whose ranks all make the same calls and get the same bits. */
+    void (*all_reduce)(struct device *d, float *values, size_t n);
+    /* `values` has n for each rank in turn, of which this rank's own are set. */
+    void (*all_gather)(struct device *d, float *values, size_t n);
+
+    void (*clear)(struct device *d, struct tensor y); /* with the gaps between its rows */
+    void (*copy)(struct device *d, struct tensor y, struct tensor x);
+    void (*fill_random)(struct device *d, const struct random_op *op);
     void (*embed)(struct device *d, const struct embed_op *op);
     void (*patchify)(struct device *d, const struct patchify_op *op);
     void (*pool)(struct device *d, const struct pool_op *op);
@@ -292,11 +309,15 @@ struct device {
     char name[96];
     enum dtype act;
     bool is_gpu;
+    struct group group;
+    uint32_t sharers;   /* ranks of the group on this GPU, this one included */
     struct error error; /* the first failure */
     uint64_t allocated;
     struct allocation *allocations;
 };
 
-/* The one symbol of the CUDA library. It refuses a program of another release. */
-typedef struct device *cuda_open_fn(const char *version, struct error *err);
+/* The one symbol of the CUDA library. It refuses a program of another release. `cards` has each
+ * rank's GPU, and all ranks must call it at once. */
+typedef struct device *cuda_open_fn(const char *version, const struct group *group,
+                                    const uint32_t *cards, struct error *err);
 #define CUDA_OPEN_SYMBOL "tessera_cuda_open"

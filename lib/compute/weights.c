@@ -101,7 +101,6 @@ struct part {
     struct cut cut;
     float mean, std; /* of dummy values */
     float offset;    /* added to stored values; only for an F32 vector */
-    bool may_be_longer;
 };
 
 /* Converts and pads through a small buffer, unless the stored bytes are already what is wanted. */
@@ -140,7 +139,7 @@ static uint64_t name_seed(const char *name) {
 
 static bool has_shape(const struct stored_tensor *stored, const struct part *p) {
     struct shape shape = stored->shape;
-    if (p->may_be_longer)
+    if (p->cut.may_be_longer)
         shape.dims[0] = MIN(shape.dims[0], p->cut.shape.dims[0]);
     return shape.rank == p->cut.shape.rank &&
            memcmp(shape.dims, p->cut.shape.dims, sizeof shape.dims) == 0;
@@ -152,11 +151,10 @@ static void fill(struct weights *w, const char *name, struct part p) {
         return;
     struct name full = full_name(w, name);
     if (!w->files) {
-        struct tensor dense =
-            tensor_reshape(to, to.rows, to.rows == 1 ? to.cols : (uint32_t)to.stride);
-        uint64_t seed =
-            rng_at(name_seed(full.text), p.cut.first_row * p.cut.cols + p.cut.first_col);
-        w->dev->op->fill_random(w->dev, dense, seed, p.mean, p.std);
+        w->dev->op->fill_random(w->dev,
+                                &(struct random_op){to, name_seed(full.text),
+                                                    p.cut.first_row * p.cut.cols + p.cut.first_col,
+                                                    p.cut.cols, p.mean, p.std});
         return;
     }
     struct stored_tensor *stored = find(w, name);
@@ -223,20 +221,19 @@ struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows,
     return t;
 }
 
-struct tensor weights_first_rows(struct weights *w, const char *name, uint32_t rows,
-                                 uint32_t cols) {
-    struct part p = matrix_part(weights_room(w, name, rows, cols));
-    p.may_be_longer = true;
-    fill(w, name, p);
-    return p.to;
+struct tensor weights_cut(struct weights *w, const char *name, uint32_t rows, uint32_t cols,
+                          struct cut cut) {
+    struct tensor t = weights_room(w, name, rows, cols);
+    weights_fill_cut(w, name, t, cut);
+    return t;
 }
 
 struct tensor weights_convolution(struct weights *w, const char *name, struct shape shape) {
     uint64_t cols = 1;
     for (uint32_t i = 1; i < shape.rank; i++)
         cols *= shape.dims[i];
-    struct tensor t = weights_room(w, name, (uint32_t)shape.dims[0], (uint32_t)cols);
-    weights_fill_cut(w, name, t, (struct cut){shape, .cols = cols});
+    struct tensor t = weights_cut(w, name, (uint32_t)shape.dims[0], (uint32_t)cols,
+                                  (struct cut){shape, .cols = cols});
     t.cols = ROUND_UP(t.cols, 8);
     return t;
 }

@@ -23,8 +23,6 @@ bool weights_has(const struct weights *w, const char *name);
 void weights_skip(struct weights *w, const char *start);
 
 struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
-/* A vocabulary's matrix, which may be stored with more rows. */
-struct tensor weights_first_rows(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
 /* A convolution as a matrix with a row for each output, padded with zeros to a multiple of 8. */
 struct tensor weights_convolution(struct weights *w, const char *name, struct shape shape);
 /* Reads "<name>.weight", and "<name>.bias" if asked. */
@@ -44,6 +42,9 @@ void weights_fill_bias(struct weights *w, const char *name, struct tensor part);
 struct cut {
     struct shape shape;
     uint64_t cols, first_row, first_col;
+    bool may_be_longer; /* as a vocabulary's matrices may, with rows that no token has */
 };
 
 void weights_fill_cut(struct weights *w, const char *name, struct tensor part, struct cut cut);
+struct tensor weights_cut(struct weights *w, const char *name, uint32_t rows, uint32_t cols,
+                          struct cut cut);

@@ -9,6 +9,8 @@ const struct flag device_flags[] = {
      .help = "dummy makes seeded weights from config.json alone, for benchmarks"},
     {"threads", FLAG_INT, AT(threads), "N",
      .help = "threads of the CPU backend (default: one a core)", .min = 1, .max = 256},
+    {"gpus", FLAG_STRING, AT(gpus), "LIST",
+     .help = "this member's CUDA devices, one for each rank, such as 2,3 (default: from 0 on)"},
     {"enforce-eager", FLAG_BOOL, AT(enforce_eager), .help = "do not use CUDA graphs"},
     {0},
 };

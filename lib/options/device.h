@@ -9,7 +9,8 @@ enum load_format { LOAD_AUTO, LOAD_SAFETENSORS, LOAD_DUMMY };
 struct device_options {
     enum device_choice device;
     enum load_format load_format;
-    int64_t threads; /* 0: one for each core this process may use */
+    int64_t threads;  /* 0: one for each core this process may use */
+    const char *gpus; /* NULL: the first ones */
     bool enforce_eager;
 };
 

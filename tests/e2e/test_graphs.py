@@ -1,13 +1,15 @@
 """Replaying a CUDA graph gives what launching its kernels one by one gives."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import colour_task
-from cluster import DEVICE, FIXTURES, Cluster
+from api_tools import frozen
+from cluster import DEVICE, FIXTURES, Cluster, wait_until
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA has graphs")
 
@@ -35,7 +37,9 @@ def request(number):
 def logits_by_wave(model, folder, *flags):
     folder.mkdir()
     waves, first = [], 0
-    with Cluster(FIXTURES / model, "--logits-dir", folder, *flags) as cluster:
+    with Cluster(
+        FIXTURES / model, "--logits-dir", folder, "--log-level", "debug", *flags
+    ) as cluster:
 
         def ask(number):
             reply = cluster.post(
@@ -48,6 +52,8 @@ def logits_by_wave(model, folder, *flags):
             with ThreadPoolExecutor(size) as pool:
                 waves.append(np.stack(list(pool.map(ask, range(first, first + size)))))
             first += size
+        widths = set(re.findall(r"graph (\d+)", cluster.log)) - {"0"}
+    assert bool(widths) != ("--enforce-eager" in flags)
     return waves
 
 
@@ -58,10 +64,39 @@ def test_replay_equals_eager(model, chunk, tmp_path):
     replayed = logits_by_wave(model, tmp_path / "graphs", *flags)
     eager = logits_by_wave(model, tmp_path / "eager", *flags, "--enforce-eager")
     for wave, (got, wanted) in enumerate(zip(replayed, eager, strict=True)):
-        # Timing decides who shares a step and where a picture's prompt is cut, and so how bfloat16
-        # rounds. Where it decides nothing, every bit must agree.
-        if chunk == 1 or (len(got) == 1 and sum(WAVES[:wave]) % 2 == 0):
-            assert np.array_equal(got, wanted), wave
+        # Timing decides who shares a step or an encoder pass, and where a picture's prompt is cut,
+        # and so how bfloat16 rounds. Where it decides nothing, every bit must agree.
+        for i, number in enumerate(range(sum(WAVES[:wave]), sum(WAVES[: wave + 1]))):
+            settled = (chunk == 1, len(got) == 1, number % 2 == 0)
+            assert sum(settled) < 2 or np.array_equal(got[i], wanted[i]), number
         lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(wanted, axis=-1)
         assert ((got * wanted).sum(-1) / lengths).min() >= 0.996, wave
     assert not np.array_equal(replayed[0], replayed[2])
+
+
+def decode_together(cluster, tokens):
+    def ask(token):
+        body = {"prompt": [token], "temperature": 0, "max_tokens": 24, "ignore_eos": True}
+        return cluster.post("/v1/completions", body, {"X-Request-Id": str(token)}).status
+
+    with ThreadPoolExecutor(len(tokens)) as pool, frozen(cluster.members("worker")[0]["pid"]):
+        statuses = pool.map(ask, tokens)
+        wait_until(lambda: cluster.members("worker")[0]["running"] == len(tokens), "all to wait")
+    assert set(statuses) == {200}
+
+
+@pytest.mark.parametrize("model", ["tiny-command-a", "tiny-qwen3.5-moe"])
+def test_padding_rows_change_no_bit(model, tmp_path):
+    """With prompts of one token, every step is a decode, whose rows do not depend on each other."""
+    logits = {}
+    for name, flags in ("graphs", []), ("eager", ["--enforce-eager"]):
+        folder = tmp_path / name
+        folder.mkdir()
+        with Cluster(FIXTURES / model, "--logits-dir", folder, "--log-level", "debug", *flags) as c:
+            for tokens in range(20, 23), range(30, 35), range(40, 51):
+                decode_together(c, tokens)
+            steps = re.findall(r"step: (\d+) sequences.*graph (\d+)", c.log)
+        assert any(int(n) < int(width) for n, width in steps) == (name == "graphs")
+        logits[name] = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert len(logits["eager"]) == 19
+    assert logits["graphs"] == logits["eager"]

@@ -19,18 +19,27 @@ kernels() {
     return $failed
 }
 
+sanitize() {
+    local only=()
+    # racecheck reports hazards inside cuBLAS's own kernels, so it looks at the others.
+    [[ $1 != racecheck ]] || only=(--kernel-name-exclude kns=nvjet)
+    kernels compute-sanitizer --tool "$1" --error-exitcode 1 "${only[@]}"
+}
+
 run_part() {
     case $1 in
     ops) kernels env ;;
-    memcheck | racecheck | synccheck) kernels compute-sanitizer --tool "$1" --error-exitcode 1 ;;
+    memcheck | racecheck | synccheck) sanitize "$1" ;;
     load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
+    embeds) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_{embeds,probe}.py ;;
     graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
+    ranks) "$python" -m pytest -q -p no:cacheprovider -s tests/e2e/test_tensor_parallel.py ;;
     logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
     *) echo "there is no part called $1" && return 1 ;;
     esac
 }
 
-(($#)) || set -- ops memcheck racecheck synccheck load graphs logits
+(($#)) || set -- ops memcheck racecheck synccheck load embeds graphs ranks logits
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 for part; do

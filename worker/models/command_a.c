@@ -1,6 +1,7 @@
 /* Command A+'s language model (cohere2_moe). One norm feeds both branches of a layer:
  *     h = norm(x);  x += attention(h) + share * (routed experts(h) + shared experts(h))
  * Sliding-window layers rotate their queries and keys; global layers have no positions at all. */
+#include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/checkpoint/settings.h"
@@ -66,13 +67,6 @@ static void read_layer_kinds(struct model *m, const struct fields *text) {
 }
 
 struct model *command_a_load(const struct model_source *src) {
-    static const struct decoder_traits traits = {.vocab = 256000,
-                                                 .hidden = 8192,
-                                                 .n_layers = 40,
-                                                 .heads = 64,
-                                                 .max_positions = 8192,
-                                                 .head_dim = 128,
-                                                 .rope = {ROPE_PAIRS, 1, false}};
     struct fields text = fields_child(&src->config, "text_config");
     fields_require(&text, "model_type"); /* left out, it means the dense cohere2 */
     setting_only(&text, "model_type", "cohere2_moe");
@@ -84,6 +78,14 @@ struct model *command_a_load(const struct model_source *src) {
     float eps = (float)fields_number(&text, kind == NORM_RMS ? "rms_norm_eps" : "layer_norm_eps", 0,
                                      1, 1e-5);
     bool tied = fields_bool(&src->config, "tie_word_embeddings", true);
+    const struct decoder_traits traits = {.vocab = 256000,
+                                          .hidden = 8192,
+                                          .n_layers = 40,
+                                          .heads = 64,
+                                          .max_positions = 8192,
+                                          .head_dim = 128,
+                                          .rope = {ROPE_PAIRS, 1, false},
+                                          .narrowest_mlp = routed.width};
     struct model base = {.run_layers = run_layers};
     if (!decoder_configure(&base, src, &text, &traits))
         return NULL;
@@ -114,7 +116,9 @@ struct model *command_a_load(const struct model_source *src) {
     c->experts_scratch = experts_scratch_new(m, &c->layers[0].routed);
     weights_scope(w, "model.language_model.");
     m->final_norm = weights_norm(w, "norm", m->hidden, kind, eps, false);
-    /* logit_scale is not read: transformers' vision model never applies it. */
-    decoder_load_vocabulary(m, w, tied);
+    if (fields_number(&text, "logit_scale", -1e9, 1e9, 1) != 1)
+        log_warning(
+            "text_config.logit_scale is not applied, as transformers' vision model does not");
+    decoder_load_vocabulary(m, w, tied, false);
     return m;
 }

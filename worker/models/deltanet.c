@@ -24,30 +24,55 @@ static uint32_t projected_width(const struct model *m) {
     return deltanet_channels(&m->recurrence) + value_width(m) + 2 * m->recurrence.v_heads;
 }
 
+/* This rank's queries, keys and values from the channels of in_proj_qkv and of the convolution. */
+static void fill_channels(const struct model *m, struct weights *w,
+                          const struct linear_attention *a) {
+    struct shard keys = shard_scale(m->k_heads, DELTANET_DIM);
+    const struct shard parts[] = {keys, keys, shard_scale(m->v_heads, DELTANET_DIM)};
+    struct shard stored = {.total = 2 * keys.total + parts[2].total};
+    struct tensor taps = tensor_reshape(a->net.taps, deltanet_channels(&a->net), DELTANET_TAPS);
+    for (uint32_t i = 0; i < COUNT_OF(parts); i++) {
+        stored.first = i * keys.total + parts[i].first;
+        weights_fill_cut(w, "linear_attn.in_proj_qkv.weight",
+                         tensor_rows(a->in, i * keys.n, parts[i].n), cut_rows(stored, m->hidden));
+        weights_fill_cut(w, "linear_attn.conv1d.weight", tensor_rows(taps, i * keys.n, parts[i].n),
+                         (struct cut){{3, {stored.total, 1, DELTANET_TAPS}},
+                                      .cols = DELTANET_TAPS,
+                                      .first_row = stored.first});
+    }
+}
+
+static struct tensor head_values_load(const struct model *m, struct weights *w, const char *name) {
+    struct shard heads = m->v_heads;
+    struct tensor t = device_tensor(m->dev, DTYPE_F32, 1, heads.n);
+    weights_fill_cut(
+        w, name, t,
+        (struct cut){{1, {heads.total}}, .cols = heads.total, .first_col = heads.first});
+    return t;
+}
+
 struct linear_attention linear_attention_load(const struct model *m, struct weights *w, float eps) {
-    uint32_t channels = deltanet_channels(&m->recurrence), heads = m->recurrence.v_heads;
+    uint32_t channels = deltanet_channels(&m->recurrence);
+    struct shard values = shard_scale(m->v_heads, DELTANET_DIM);
+    struct linear_attention a = {.net = m->recurrence};
+    a.in = weights_room(w, "linear_attn.in_proj_qkv.weight", projected_width(m), m->hidden);
+    a.net.taps = device_tensor(m->dev, DTYPE_F32, 1, channels * DELTANET_TAPS);
+    fill_channels(m, w, &a);
     const struct {
         const char *name;
-        uint32_t rows;
-    } parts[] = {{"linear_attn.in_proj_qkv.weight", channels},
-                 {"linear_attn.in_proj_z.weight", value_width(m)},
-                 {"linear_attn.in_proj_b.weight", heads},
-                 {"linear_attn.in_proj_a.weight", heads}};
-    struct linear_attention a = {.net = m->recurrence};
-    a.in = weights_room(w, parts[0].name, projected_width(m), m->hidden);
-    for (uint32_t i = 0, at = 0; i < COUNT_OF(parts); at += parts[i++].rows)
-        weights_fill_matrix(w, parts[i].name, tensor_rows(a.in, at, parts[i].rows));
+        struct shard rows;
+    } gates[] = {{"linear_attn.in_proj_z.weight", values},
+                 {"linear_attn.in_proj_b.weight", m->v_heads},
+                 {"linear_attn.in_proj_a.weight", m->v_heads}};
+    for (uint32_t i = 0, at = channels; i < COUNT_OF(gates); at += gates[i++].rows.n)
+        weights_fill_cut(w, gates[i].name, tensor_rows(a.in, at, gates[i].rows.n),
+                         cut_rows(gates[i].rows, m->hidden));
 
-    a.net.taps = device_tensor(m->dev, DTYPE_F32, 1, channels * DELTANET_TAPS);
-    weights_fill_cut(w, "linear_attn.conv1d.weight",
-                     tensor_reshape(a.net.taps, channels, DELTANET_TAPS),
-                     (struct cut){{3, {channels, 1, DELTANET_TAPS}}, .cols = DELTANET_TAPS});
-    a.net.a_log = device_tensor(m->dev, DTYPE_F32, 1, heads);
-    a.net.dt_bias = device_tensor(m->dev, DTYPE_F32, 1, heads);
-    weights_fill_bias(w, "linear_attn.A_log", a.net.a_log);
-    weights_fill_bias(w, "linear_attn.dt_bias", a.net.dt_bias);
+    a.net.a_log = head_values_load(m, w, "linear_attn.A_log");
+    a.net.dt_bias = head_values_load(m, w, "linear_attn.dt_bias");
     a.net.norm = weights_norm(w, "linear_attn.norm", DELTANET_DIM, NORM_RMS, eps, false);
-    a.out = weights_matrix(w, "linear_attn.out_proj.weight", m->hidden, value_width(m));
+    a.out = weights_cut(w, "linear_attn.out_proj.weight", m->hidden, values.n,
+                        cut_cols(m->hidden, values));
     return a;
 }
 

@@ -13,7 +13,7 @@ struct linear_attention_buffers {
     void *scratch;
 };
 
-/* Reads the numbers of heads into m->recurrence. */
+/* Reads the numbers of heads into m->recurrence, for decoder_configure to shard. */
 void linear_attention_configure(struct model *m, const struct fields *text);
 struct linear_attention linear_attention_load(const struct model *m, struct weights *w, float eps);
 struct linear_attention_buffers linear_attention_buffers_new(const struct model *m);

@@ -33,6 +33,19 @@ bool decoder_configure(struct model *m, const struct model_source *src, const st
     if (text->err->code != ST_OK || device_check_head_dim(d, h->dim, text->err) != ST_OK)
         return false;
 
+    struct deltanet *net = &m->recurrence;
+    struct shard_limits limits = {h->q,    h->kv, net->v_heads, net->k_heads, traits->narrowest_mlp,
+                                  m->vocab};
+    if (shard_check(&limits, d->group.size, text->err) != ST_OK)
+        return false;
+    m->q_heads = shard_heads(&d->group, h->q);
+    m->kv_heads = shard_heads(&d->group, h->kv);
+    m->k_heads = shard_heads(&d->group, net->k_heads);
+    m->v_heads = shard_heads(&d->group, net->v_heads);
+    m->tokens = shard_vocab(&d->group, m->vocab);
+    *h = (struct heads){m->q_heads.n, m->kv_heads.n, h->dim};
+    *net = (struct deltanet){.k_heads = m->k_heads.n, .v_heads = m->v_heads.n};
+
     m->n_caches = m->n_layers;
     m->gated = traits->gated;
     m->rope = rope_load(d, text, h->dim, &traits->rope);
@@ -43,18 +56,20 @@ bool decoder_configure(struct model *m, const struct model_source *src, const st
     return text->err->code == ST_OK;
 }
 
-void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied) {
-    m->embeddings = weights_first_rows(w, "embed_tokens.weight", m->vocab, m->hidden);
+void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied, bool padded) {
+    struct cut cut = cut_rows(m->tokens, m->hidden);
+    cut.may_be_longer = padded;
+    m->embeddings = weights_cut(w, "embed_tokens.weight", m->tokens.n, m->hidden, cut);
     weights_scope(w, "%s", "");
     m->head = tied && !weights_has(w, "lm_head.weight")
                   ? m->embeddings
-                  : weights_first_rows(w, "lm_head.weight", m->vocab, m->hidden);
+                  : weights_cut(w, "lm_head.weight", m->tokens.n, m->hidden, cut);
 }
 
 /* With gates, q_proj holds each head's queries and then its gates. */
 static void fill_queries(const struct model *m, struct weights *w, struct tensor qkv) {
     uint32_t dim = m->heads.dim, parts = m->gated ? 2 : 1, width = m->heads.q * dim;
-    struct cut cut = {{2, {(uint64_t)parts * width, m->hidden}}, .cols = m->hidden};
+    struct cut cut = cut_rows(shard_scale(m->q_heads, parts * dim), m->hidden);
     for (uint32_t i = 0; i < parts * m->heads.q; i++, cut.first_row += dim) {
         uint32_t at = (i % parts ? qkv.rows - width : 0) + i / parts * dim;
         weights_fill_cut(w, "self_attn.q_proj.weight", tensor_rows(qkv, at, dim), cut);
@@ -67,9 +82,11 @@ struct self_attention self_attention_load(const struct model *m, struct weights 
     struct self_attention a = {.rope = rope};
     a.qkv = weights_room(w, "self_attn.q_proj.weight", projected_width(m), m->hidden);
     fill_queries(m, w, a.qkv);
-    weights_fill_matrix(w, "self_attn.k_proj.weight", tensor_rows(a.qkv, q, kv));
-    weights_fill_matrix(w, "self_attn.v_proj.weight", tensor_rows(a.qkv, q + kv, kv));
-    a.out = weights_matrix(w, "self_attn.o_proj.weight", m->hidden, q);
+    struct cut cut = cut_rows(shard_scale(m->kv_heads, m->heads.dim), m->hidden);
+    weights_fill_cut(w, "self_attn.k_proj.weight", tensor_rows(a.qkv, q, kv), cut);
+    weights_fill_cut(w, "self_attn.v_proj.weight", tensor_rows(a.qkv, q + kv, kv), cut);
+    a.out = weights_cut(w, "self_attn.o_proj.weight", m->hidden, q,
+                        cut_cols(m->hidden, shard_scale(m->q_heads, m->heads.dim)));
     return a;
 }
 
@@ -110,13 +127,16 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
     residual_add(m, b, m->attended, a->out, 1);
 }
 
-static void fill_mlp(struct weights *w, const char *name, struct mlp mlp) {
+static void fill_mlp(struct weights *w, const char *name, struct mlp mlp, struct shard width) {
     static const char *const parts[] = {"gate", "up", "down"};
-    uint32_t width = mlp.down.cols;
     for (uint32_t i = 0; i < 3; i++) {
         char part[96];
         snprintf(part, sizeof part, "%s.%s_proj.weight", name, parts[i]);
-        weights_fill_matrix(w, part, i < 2 ? tensor_rows(mlp.gate_up, i * width, width) : mlp.down);
+        if (i < 2)
+            weights_fill_cut(w, part, tensor_rows(mlp.gate_up, i * width.n, width.n),
+                             cut_rows(width, mlp.down.rows));
+        else
+            weights_fill_cut(w, part, mlp.down, cut_cols(mlp.down.rows, width));
     }
 }
 
@@ -132,13 +152,15 @@ static struct mlp mlp_room(const struct model *m, struct weights *w, const char 
 struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width) {
     char like[96];
     snprintf(like, sizeof like, "%s.gate_proj.weight", name);
-    struct mlp mlp = mlp_room(m, w, like, 1, width);
-    fill_mlp(w, name, mlp);
+    struct shard shard = shard_width(&m->dev->group, width);
+    struct mlp mlp = mlp_room(m, w, like, 1, shard.n);
+    fill_mlp(w, name, mlp, shard);
     return mlp;
 }
 
 struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width) {
-    struct tensor hidden = device_tensor(m->dev, m->dev->act, m->normed.rows, width);
+    struct tensor hidden =
+        device_tensor(m->dev, m->dev->act, m->normed.rows, shard_width(&m->dev->group, width).n);
     return (struct mlp_buffers){hidden, device_alloc(m->dev, 2 * tensor_bytes(hidden))};
 }
 
@@ -159,16 +181,24 @@ static struct mlp experts_from(const struct model *m, const struct experts *e, u
                         tensor_rows(e->down, first * m->hidden, n * m->hidden)};
 }
 
-static void fill_stacked(const struct model *m, struct weights *w, const struct experts *e) {
+static void fill_stacked(const struct model *m, struct weights *w, const struct experts *e,
+                         struct shard width) {
     struct mlp all = experts_from(m, e, 0, e->count);
-    weights_fill_cut(
-        w, "mlp.experts.gate_up_proj", all.gate_up,
-        (struct cut){{3, {e->count, UINT64_C(2) * e->width, m->hidden}}, .cols = m->hidden});
+    struct cut cut = {{3, {e->count, UINT64_C(2) * width.total, m->hidden}},
+                      .cols = m->hidden,
+                      .first_row = width.first};
+    for (uint32_t i = 0; i < 2 * e->count; i++, cut.first_row += width.total)
+        weights_fill_cut(w, "mlp.experts.gate_up_proj",
+                         tensor_rows(all.gate_up, i * width.n, width.n), cut);
     weights_fill_cut(w, "mlp.experts.down_proj", all.down,
-                     (struct cut){{3, {e->count, m->hidden, e->width}}, .cols = e->width});
+                     (struct cut){{3, {e->count, m->hidden, width.total}},
+                                  .cols = width.total,
+                                  .first_col = width.first});
 }
 
 void experts_load(const struct model *m, struct weights *w, struct experts *e) {
+    struct shard width = shard_width(&m->dev->group, e->width);
+    e->width = width.n;
     bool stacked =
         weights_has(w, "mlp.experts.gate_up_proj") || weights_has(w, "mlp.experts.down_proj");
     struct mlp all =
@@ -179,16 +209,16 @@ void experts_load(const struct model *m, struct weights *w, struct experts *e) {
     e->router = weights_room(w, "mlp.gate.weight", e->count + e->shared, m->hidden);
     weights_fill_matrix(w, "mlp.gate.weight", tensor_rows(e->router, 0, e->count));
     if (stacked)
-        fill_stacked(m, w, e);
+        fill_stacked(m, w, e, width);
     for (uint32_t i = 0; !stacked && i < e->count; i++) {
         char name[32];
         snprintf(name, sizeof name, "mlp.experts.%u", i);
-        fill_mlp(w, name, experts_from(m, e, i, 1));
+        fill_mlp(w, name, experts_from(m, e, i, 1), width);
     }
     if (e->shared) {
         weights_fill_matrix(w, "mlp.shared_expert_gate.weight",
                             tensor_rows(e->router, e->count, 1));
-        fill_mlp(w, "mlp.shared_expert", experts_from(m, e, e->count, 1));
+        fill_mlp(w, "mlp.shared_expert", experts_from(m, e, e->count, 1), width);
     }
 }
 
@@ -203,7 +233,48 @@ void experts_run(const struct model *m, const struct batch *b, const struct expe
                                              b->live_tokens, b->experts_touched, scratch});
 }
 
+static void sum_parts(const struct model *m, const struct batch *b) {
+    if (m->dev->group.size > 1)
+        m->dev->op->all_reduce(m->dev, m->residual.data, (size_t)b->n_tokens * m->hidden);
+}
+
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm) {
-    m->dev->op->norm(
-        m->dev, &(struct norm_op){.y = batch_rows(b, m->normed), .x = m->residual, .norm = *norm});
+    struct device *d = m->dev;
+    sum_parts(m, b);
+    d->op->norm(d,
+                &(struct norm_op){.y = batch_rows(b, m->normed), .x = m->residual, .norm = *norm});
+    if (d->group.rank > 0)
+        d->op->clear(d, batch_rows(b, m->residual));
+}
+
+void model_embed(const struct model *m, const struct batch *b, const int32_t *tokens,
+                 struct tensor rows, const int32_t *row_of) {
+    rows.rows = m->dev->group.rank == 0 ? rows.rows : 0;
+    m->dev->op->embed(m->dev, &(struct embed_op){batch_rows(b, m->residual), m->embeddings, rows,
+                                                 tokens, row_of, m->tokens.first});
+}
+
+void model_logits(const struct model *m, const struct batch *b, struct tensor logits,
+                  const int32_t *index, float *scratch) {
+    struct device *d = m->dev;
+    struct group g = d->group;
+    uint32_t n = logits.rows, stride = shard_vocab_stride(g.size, m->vocab);
+    if (!n)
+        return;
+    sum_parts(m, b);
+    d->op->norm(d,
+                &(struct norm_op){tensor_rows(m->normed, 0, n), m->residual, m->final_norm, index});
+    struct tensor parts = {scratch, DTYPE_F32, g.size * n, m->tokens.n, stride};
+    d->op->linear(d,
+                  &(struct linear_op){.y = g.size > 1 ? tensor_rows(parts, g.rank * n, n) : logits,
+                                      .x = m->normed,
+                                      .w = m->head});
+    if (g.size == 1)
+        return;
+    d->op->all_gather(d, scratch, (size_t)n * stride);
+    for (g.rank = 0; g.rank < g.size; g.rank++) {
+        struct shard tokens = shard_vocab(&g, m->vocab);
+        d->op->copy(d, tensor_cols(logits, tokens.first, tokens.n),
+                    tensor_rows(parts, g.rank * n, n));
+    }
 }

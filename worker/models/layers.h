@@ -11,6 +11,7 @@ struct decoder_traits {
     uint32_t kv_heads, head_dim; /* 0: as many as heads, and hidden / heads */
     struct rope_traits rope;
     bool gated;
+    uint32_t narrowest_mlp;
 };
 
 /* Reads the settings that every decoder has, and reserves the shared activations. False if the
@@ -18,8 +19,9 @@ struct decoder_traits {
 bool decoder_configure(struct model *m, const struct model_source *src, const struct fields *text,
                        const struct decoder_traits *traits);
 /* Loads the embeddings under the scope, and then the head: the top-level lm_head, or the
- * embeddings again if they are tied and no head is stored. Clears the scope. */
-void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied);
+ * embeddings again if they are tied and no head is stored. With `padded`, they may be stored with
+ * rows that no token has. Clears the scope. */
+void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied, bool padded);
 
 struct self_attention {
     struct tensor qkv, out;
@@ -42,6 +44,8 @@ struct mlp_buffers {
     void *scratch;
 };
 
+/* Widths are those of the whole model, of which these take this rank's shard. */
+
 /* Reads <name>.{gate,up,down}_proj. */
 struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width);
 struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width);
@@ -49,8 +53,8 @@ struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width);
 void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
              const struct mlp_buffers *buffers, float scale);
 
-/* Fills the tensors of `e`, whose sizes are set, from mlp.gate, mlp.experts (stacked or one by one)
- * and mlp.shared_expert. */
+/* Fills the tensors of `e`, whose sizes are set and whose width becomes this rank's, from mlp.gate,
+ * mlp.experts (stacked or one by one) and mlp.shared_expert. */
 void experts_load(const struct model *m, struct weights *w, struct experts *e);
 void *experts_scratch_new(const struct model *m, const struct experts *e);
 /* residual += scale * routed experts(normed) */
@@ -60,5 +64,5 @@ void experts_run(const struct model *m, const struct batch *b, const struct expe
 /* residual += scale * x w^T */
 void residual_add(const struct model *m, const struct batch *b, struct tensor x, struct tensor w,
                   float scale);
-/* normed = norm(residual) */
+/* Sums the ranks' parts of the residual stream, and then normed = norm(residual). */
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm);

@@ -29,13 +29,14 @@ static void run_layers(const struct model *m, const struct batch *b) {
 
 static struct model *load(const struct model_source *src, const struct fields *text,
                           const char *prefix) {
-    static const struct decoder_traits traits = {.vocab = 32000,
-                                                 .hidden = 4096,
-                                                 .n_layers = 32,
-                                                 .heads = 32,
-                                                 .max_positions = 2048,
-                                                 .rope = {ROPE_HALVES, 1, false}};
     uint32_t width = setting_width(text, "intermediate_size", SETTING_MAX_WIDTH, 11008);
+    const struct decoder_traits traits = {.vocab = 32000,
+                                          .hidden = 4096,
+                                          .n_layers = 32,
+                                          .heads = 32,
+                                          .max_positions = 2048,
+                                          .rope = {ROPE_HALVES, 1, false},
+                                          .narrowest_mlp = width};
     float eps = (float)fields_number(text, "rms_norm_eps", 0, 1, 1e-6);
     bool tied = fields_bool(&src->config, "tie_word_embeddings", false);
     setting_only(text, "model_type", "llama");
@@ -60,7 +61,7 @@ static struct model *load(const struct model_source *src, const struct fields *t
     }
     weights_scope(w, "%s", prefix);
     m->final_norm = weights_norm(w, "norm", m->hidden, NORM_RMS, eps, false);
-    decoder_load_vocabulary(m, w, tied);
+    decoder_load_vocabulary(m, w, tied, false);
     return m;
 }
 

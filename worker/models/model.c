@@ -10,7 +10,7 @@ static const struct {
 } families[] = {
     {"cohere2_vision", command_a_load}, {"idefics3", smolvlm_load},
     {"smolvlm", smolvlm_load},          {"llama", llama_load},
-    {"minicpmv4_6", qwen3_5_load},      {"minicpmv4_7", qwen3_5_load},
+    {"minicpmv4_6", minicpm_v_load},    {"minicpmv4_7", minicpm_v_load},
     {"qwen3_5", qwen3_5_load},          {"qwen3_5_moe", qwen3_5_load},
     {"qwen3_5_moe_text", qwen3_5_load}, {"qwen3_5_text", qwen3_5_load},
 };

@@ -1,8 +1,12 @@
 /* model.h: a language model, written against the table of ops. The device owns its weights and
- * activations. One thread. */
+ * activations. One thread.
+ *
+ * Each rank of a group holds a shard of every head count, MLP and vocabulary, so what a branch adds
+ * to the residual stream is only this rank's part. The parts are summed before each norm; after it,
+ * rank 0 keeps the stream and the others start again from zero. */
 #pragma once
 
-#include "lib/compute/weights.h"
+#include "worker/models/shard.h"
 
 enum { MODEL_MAX_LAYERS = 256 };
 
@@ -49,14 +53,17 @@ struct model {
     uint32_t expert_blocks; /* layers with routed experts */
 
     uint32_t n_caches; /* layers with attention */
-    struct heads heads;
+    struct shard q_heads, kv_heads;
+    struct heads heads;                /* this rank's */
     bool gated;                        /* their output has a gate, which q_proj computes too */
     uint32_t window[MODEL_MAX_LAYERS]; /* of each; 0: it sees everything */
     struct rope rope;
 
-    uint32_t n_recurrent;       /* layers with DeltaNet */
-    struct deltanet recurrence; /* only their numbers of heads */
+    uint32_t n_recurrent; /* layers with DeltaNet */
+    struct shard k_heads, v_heads;
+    struct deltanet recurrence; /* only this rank's numbers of heads */
 
+    struct shard tokens;
     struct tensor embeddings, head;
     struct norm final_norm;
 
@@ -75,6 +82,15 @@ struct model_source {
     uint32_t max_tokens;
 };
 
+/* residual = the embeddings of the batch's tokens, or rows[row_of[i]] where that is not negative.
+ * Only rank 0 needs the rows. */
+void model_embed(const struct model *m, const struct batch *b, const int32_t *tokens,
+                 struct tensor rows, const int32_t *row_of);
+/* Ends a pass. Every rank gets the whole logits of the tokens at `index`, if there are any; for
+ * that a group needs scratch of logits.rows * (vocab + 8 * ranks) values. */
+void model_logits(const struct model *m, const struct batch *b, struct tensor logits,
+                  const int32_t *index, float *scratch);
+
 /* Picks the family by model_type. Release the result with free. NULL on failure. */
 struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool dummy,
                          uint32_t max_tokens, struct error *err);
@@ -82,5 +98,6 @@ struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool d
 /* The families. Each returns one allocation that starts with the model, or NULL. */
 struct model *command_a_load(const struct model_source *src);
 struct model *llama_load(const struct model_source *src);
+struct model *minicpm_v_load(const struct model_source *src);
 struct model *qwen3_5_load(const struct model_source *src);
 struct model *smolvlm_load(const struct model_source *src);

@@ -87,7 +87,11 @@ static void load_layer(const struct model *m, struct layer *l, struct weights *w
         l->mlp = mlp_load(m, w, "mlp", width);
 }
 
-static struct model *load(const struct model_source *src, const struct fields *text, bool sparse) {
+static struct model *load(const struct model_source *src, const struct fields *text, bool sparse,
+                          bool padded) {
+    struct experts experts = sparse ? read_experts(text) : (struct experts){0};
+    uint32_t width =
+        sparse ? 0 : setting_width(text, "intermediate_size", SETTING_MAX_WIDTH, 12288);
     const struct decoder_traits traits = {.vocab = 248320,
                                           .hidden = sparse ? 2048 : 4096,
                                           .n_layers = sparse ? 40 : 32,
@@ -96,10 +100,8 @@ static struct model *load(const struct model_source *src, const struct fields *t
                                           .head_dim = 256,
                                           .max_positions = 32768,
                                           .rope = {ROPE_HALVES, 0.25, true},
-                                          .gated = true};
-    struct experts experts = sparse ? read_experts(text) : (struct experts){0};
-    uint32_t width =
-        sparse ? 0 : setting_width(text, "intermediate_size", SETTING_MAX_WIDTH, 12288);
+                                          .gated = true,
+                                          .narrowest_mlp = sparse ? experts.width : width};
     float eps = (float)fields_number(text, "rms_norm_eps", 0, 1, 1e-6);
     bool tied = fields_bool(&src->config, "tie_word_embeddings", false);
     struct model base = {.run_layers = run_layers};
@@ -130,7 +132,7 @@ static struct model *load(const struct model_source *src, const struct fields *t
     }
     weights_scope(w, "%s", prefix);
     m->final_norm = weights_centred_norm(w, "norm", m->hidden, eps);
-    decoder_load_vocabulary(m, w, tied);
+    decoder_load_vocabulary(m, w, tied, padded);
 
     q->deltanet_buffers = linear_attention_buffers_new(m);
     if (sparse)
@@ -140,7 +142,7 @@ static struct model *load(const struct model_source *src, const struct fields *t
     return m;
 }
 
-struct model *qwen3_5_load(const struct model_source *src) {
+static struct model *load_either(const struct model_source *src, bool padded) {
     struct fields text = fields_get(&src->config, "text_config")
                              ? fields_child(&src->config, "text_config")
                              : src->config;
@@ -148,5 +150,13 @@ struct model *qwen3_5_load(const struct model_source *src) {
     static const char *const types[] = {"qwen3_5_text", "qwen3_5", "qwen3_5_moe_text",
                                         "qwen3_5_moe", NULL};
     const struct fields *typed = fields_get(&text, "model_type") ? &text : &src->config;
-    return load(src, &text, setting_choice(typed, "model_type", types) >= 2);
+    return load(src, &text, setting_choice(typed, "model_type", types) >= 2, padded);
+}
+
+struct model *qwen3_5_load(const struct model_source *src) {
+    return load_either(src, false);
+}
+
+struct model *minicpm_v_load(const struct model_source *src) {
+    return load_either(src, true);
 }

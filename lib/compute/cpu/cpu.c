@@ -28,6 +28,16 @@ static void cpu_copy(struct device *d, void *to, const void *from, size_t bytes)
     memcpy(to, from, bytes);
 }
 
+static void cpu_clear(struct device *d, struct tensor y) {
+    (void)d;
+    memset(y.data, 0, tensor_bytes(y));
+}
+
+static void cpu_copy_rows(struct device *d, struct tensor y, struct tensor x) {
+    for (uint32_t r = 0; r < y.rows; r++)
+        cpu_copy(d, tensor_row(y, r), tensor_row(x, r), y.cols * dtype_size(y.type));
+}
+
 static void cpu_fence(struct device *d, uint32_t fence) {
     (void)d, (void)fence;
 }
@@ -58,6 +68,10 @@ static const struct ops cpu_ops = {
     .takes_head_dim = cpu_takes_head_dim,
     .experts_scratch = cpu_experts_scratch,
     .deltanet_scratch = cpu_deltanet_scratch,
+    .all_reduce = cpu_all_reduce,
+    .all_gather = cpu_all_gather,
+    .clear = cpu_clear,
+    .copy = cpu_copy_rows,
     .fill_random = cpu_fill_random,
     .embed = cpu_embed,
     .patchify = cpu_patchify,
@@ -72,13 +86,15 @@ static const struct ops cpu_ops = {
     .sample = cpu_sample,
 };
 
-struct device *cpu_open(uint32_t threads) {
+struct device *cpu_open(uint32_t threads, const struct group *group) {
     cpu_set_t cores;
-    if (!threads)
-        threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (uint32_t)CPU_COUNT(&cores) : 1;
+    if (!threads && sched_getaffinity(0, sizeof cores, &cores) == 0)
+        threads = (uint32_t)CPU_COUNT(&cores) / group->size;
+    threads = MAX(threads, 1);
     struct cpu_device *cpu = xcalloc(1, sizeof *cpu);
     cpu->base.op = &cpu_ops;
     cpu->base.act = DTYPE_F32;
+    cpu->base.group = *group;
     cpu->team = team_new(threads);
     snprintf(cpu->base.name, sizeof cpu->base.name, "cpu (%u thread%s)", threads,
              threads == 1 ? "" : "s");

@@ -4,5 +4,5 @@
 
 #include "lib/compute/ops.h"
 
-/* With 0 threads, one for each core that the process may use. Never fails. */
-struct device *cpu_open(uint32_t threads);
+/* With 0 threads, the group's ranks divide the cores that the process may use. Never fails. */
+struct device *cpu_open(uint32_t threads, const struct group *group);

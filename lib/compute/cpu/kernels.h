@@ -18,7 +18,9 @@ static inline struct team *cpu_team(struct device *d) {
 /* One row of norm_op, which may be in place. */
 void cpu_normalise(float *y, const float *x, uint32_t n, const struct norm *norm);
 
-void cpu_fill_random(struct device *d, struct tensor t, uint64_t seed, float mean, float std);
+void cpu_all_reduce(struct device *d, float *values, size_t n);
+void cpu_all_gather(struct device *d, float *values, size_t n);
+void cpu_fill_random(struct device *d, const struct random_op *op);
 void cpu_embed(struct device *d, const struct embed_op *op);
 void cpu_patchify(struct device *d, const struct patchify_op *op);
 void cpu_pool(struct device *d, const struct pool_op *op);

@@ -5,18 +5,12 @@
 #include "lib/compute/cpu/kernels.h"
 #include "lib/compute/cpu/simd.h"
 
-struct random_fill {
-    struct tensor t;
-    uint64_t seed;
-    float mean, std;
-};
-
 static void fill_row(const void *context, uint32_t row) {
-    const struct random_fill *f = context;
-    void *to = tensor_row(f->t, row);
-    for (size_t c = 0; c < f->t.cols; c++) {
-        float value = rng_uniform(f->seed, (size_t)row * f->t.cols + c, f->mean, f->std);
-        if (f->t.type == DTYPE_F32)
+    const struct random_op *op = context;
+    void *to = tensor_row(op->y, row);
+    for (size_t c = 0; c < op->y.cols; c++) {
+        float value = rng_uniform(op->seed, op->first + row * op->pitch + c, op->mean, op->std);
+        if (op->y.type == DTYPE_F32)
             ((float *)to)[c] = value;
         else
             ((uint16_t *)to)[c] = f32_to_bf16(value);
@@ -27,17 +21,20 @@ static uint64_t work_on(struct tensor t) {
     return (uint64_t)t.rows * t.cols * 4;
 }
 
-void cpu_fill_random(struct device *d, struct tensor t, uint64_t seed, float mean, float std) {
-    team_run(cpu_team(d), fill_row, &(struct random_fill){t, seed, mean, std}, t.rows, work_on(t));
+void cpu_fill_random(struct device *d, const struct random_op *op) {
+    team_run(cpu_team(d), fill_row, op, op->y.rows, work_on(op->y));
 }
 
 static void embed_row(const void *context, uint32_t row) {
     const struct embed_op *op = context;
     bool given = op->row_of[row] >= 0;
     struct tensor from = given ? op->rows : op->table;
-    dtype_convert(tensor_row(op->y, row), DTYPE_F32,
-                  tensor_row(from, (size_t)(given ? op->row_of[row] : op->ids[row])), from.type,
-                  op->y.cols);
+    uint32_t index = given ? (uint32_t)op->row_of[row] : (uint32_t)op->ids[row] - op->first_id;
+    if (index < from.rows)
+        dtype_convert(tensor_row(op->y, row), DTYPE_F32, tensor_row(from, index), from.type,
+                      op->y.cols);
+    else
+        memset(tensor_row(op->y, row), 0, op->y.cols * sizeof(float));
 }
 
 void cpu_embed(struct device *d, const struct embed_op *op) {

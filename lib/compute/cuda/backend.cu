@@ -1,6 +1,7 @@
 /* The CUDA device: memory, the stream, fences and graphs. */
 #include "lib/compute/cuda/backend.cuh"
 
+#include <algorithm>
 #include <cstdio>
 
 #include "lib/base/version.h"
@@ -32,6 +33,7 @@ void close_device(device *d) {
         cudaGraphExecDestroy(g->exec);
         delete g;
     }
+    collective_close(c->nccl);
     blas_close(c->blas);
     cudaFree(c->workspace);
     cudaFreeHost(const_cast<uint32_t *>(c->progress));
@@ -71,6 +73,18 @@ void upload(device *d, void *to, const void *from, size_t bytes) {
 void download(device *d, void *to, const void *from, size_t bytes) {
     cuda_check(d, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, cuda(d)->stream),
                "a download");
+}
+
+void clear(device *d, tensor y) {
+    cuda_check(d, cudaMemsetAsync(y.data, 0, tensor_bytes(y), cuda(d)->stream), "clearing memory");
+}
+
+void copy(device *d, tensor y, tensor x) {
+    size_t size = dtype_size(y.type);
+    cuda_check(d,
+               cudaMemcpy2DAsync(y.data, y.stride * size, x.data, x.stride * size, y.cols * size,
+                                 y.rows, cudaMemcpyDeviceToDevice, cuda(d)->stream),
+               "a copy");
 }
 
 void fence_set(device *d, uint32_t fence) {
@@ -135,6 +149,10 @@ ops make_ops() {
     table.takes_head_dim = cuda_takes_head_dim;
     table.experts_scratch = cuda_experts_scratch;
     table.deltanet_scratch = cuda_deltanet_scratch;
+    table.all_reduce = cuda_all_reduce;
+    table.all_gather = cuda_all_gather;
+    table.clear = clear;
+    table.copy = copy;
     table.fill_random = cuda_fill_random;
     table.embed = cuda_embed;
     table.patchify = cuda_patchify;
@@ -160,14 +178,24 @@ device *unavailable(error *err, const char *what, const char *why) {
 
 } // namespace
 
-extern "C" __attribute__((visibility("default"))) device *tessera_cuda_open(const char *version,
-                                                                            error *err) {
+extern "C" __attribute__((visibility("default"))) device *
+tessera_cuda_open(const char *version, const struct group *group, const uint32_t *cards,
+                  error *err) {
     if (strcmp(version, TESSERA_VERSION) != 0)
         return unavailable(err, "the CUDA backend is of another release", TESSERA_VERSION);
-    cudaDeviceProp card;
-    cudaError_t found = cudaGetDeviceProperties(&card, 0);
+    int count = 0, index = int(cards[group->rank]);
+    cudaError_t found = cudaGetDeviceCount(&count);
     if (found != cudaSuccess)
         return unavailable(err, "no usable GPU", cudaGetErrorString(found));
+    cudaDeviceProp card;
+    found = cudaGetDeviceProperties(&card, index);
+    if (found != cudaSuccess) {
+        err->code = ST_INVALID;
+        snprintf(err->text, sizeof err->text,
+                 "cannot use GPU %d of the %d there are (see --gpus): %s", index, count,
+                 cudaGetErrorString(found));
+        return nullptr;
+    }
     if (card.major < 8)
         return unavailable(err, "the GPU is older than Ampere (compute capability 8.0)", card.name);
 
@@ -175,8 +203,16 @@ extern "C" __attribute__((visibility("default"))) device *tessera_cuda_open(cons
     c->op = &cuda_ops;
     c->act = DTYPE_BF16;
     c->is_gpu = true;
+    c->group = *group;
+    bool cards_repeat = false;
+    for (uint32_t r = 0; r < group->size; r++) {
+        c->sharers += cards[r] == cards[group->rank];
+        cards_repeat |= std::count(cards, cards + r, cards[r]) > 0;
+    }
+    c->overlaps_launches = card.major >= 9;
     c->multiprocessors = uint32_t(card.multiProcessorCount);
     snprintf(c->name, sizeof c->name, "cuda (%.80s)", card.name);
+    cuda_check(c, cudaSetDevice(index), "choosing the GPU");
     cuda_check(c, cudaStreamCreateWithFlags(&c->stream, cudaStreamNonBlocking), "opening the GPU");
     for (cudaEvent_t &fence : c->fences)
         cuda_check(c, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "making a fence");
@@ -186,6 +222,8 @@ extern "C" __attribute__((visibility("default"))) device *tessera_cuda_open(cons
     c->progress = mark;
     if (cuda_check(c, cudaMalloc(&c->workspace, WORKSPACE_BYTES), "reserving the workspace"))
         c->blas = blas_open(c);
+    if (c->error.code == ST_OK && group->size > 1)
+        collective_open(c, cards_repeat);
     if (c->error.code == ST_OK)
         return c;
     *err = c->error;

@@ -11,6 +11,7 @@
 using bf16 = __nv_bfloat16;
 
 struct Blas;
+struct Nccl;
 
 /* For cuBLASLt and for split attention, which never run at once. */
 constexpr size_t WORKSPACE_BYTES = 64 << 20;
@@ -23,7 +24,9 @@ struct CudaDevice : device {
     /* In host memory. Large norms, which every layer of a long step has, each write a new value. */
     volatile uint32_t *progress;
     uint32_t marks;
+    bool overlaps_launches; /* the card can, from Hopper on */
     Blas *blas;
+    Nccl *nccl;
     graph *graphs;
 };
 
@@ -39,6 +42,14 @@ struct Launch {
     const char *name;
     dim3 grid, block;
     size_t shared_bytes = 0;
+
+    /* For a kernel that calls await_earlier_kernels: it may start while those still run. */
+    Launch early() const {
+        Launch l = *this;
+        l.starts_early = true;
+        return l;
+    }
+    bool starts_early = false;
 };
 
 template <class... Params, class... Args>
@@ -46,8 +57,13 @@ void launch(device *d, const Launch &l, void (*kernel)(Params...), const Args &.
     if (l.shared_bytes > 48 << 10)
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              int(l.shared_bytes));
-    kernel<<<l.grid, l.block, l.shared_bytes, cuda(d)->stream>>>(args...);
-    cuda_check(d, cudaGetLastError(), l.name);
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config{l.grid,         l.block,
+                              l.shared_bytes, cuda(d)->stream,
+                              &early,         l.starts_early && cuda(d)->overlaps_launches};
+    cuda_check(d, cudaLaunchKernelEx(&config, kernel, args...), l.name);
 }
 
 /* Cuts an op's scratch into aligned arrays. From NULL, it only adds up their size. */
@@ -74,7 +90,13 @@ void blas_close(Blas *blas);
 /* cuda_linear for ACT_NONE and ACT_GELU_TANH, at any number of rows. */
 void blas_linear(device *d, const linear_op &op);
 
-void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std);
+/* Joins the device's group. Failure is the device's. */
+void collective_open(device *d, bool cards_repeat);
+void collective_close(Nccl *nccl);
+void cuda_all_reduce(device *d, float *values, size_t n);
+void cuda_all_gather(device *d, float *values, size_t n);
+
+void cuda_fill_random(device *d, const random_op *op);
 void cuda_embed(device *d, const embed_op *op);
 void cuda_patchify(device *d, const patchify_op *op);
 void cuda_pool(device *d, const pool_op *op);

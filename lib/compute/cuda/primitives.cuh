@@ -8,6 +8,16 @@
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
+/* A step is hundreds of short kernels, and the gaps between them would be a third of its time. One
+ * that is launched early calls this in every thread, before it returns or touches anything but
+ * weights. It also lets the next such kernel take its place on the card and start to wait. */
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <class T>
 DEVICE T *row_of(const tensor &t, size_t row) {
     return static_cast<T *>(t.data) + row * t.stride;
@@ -158,6 +168,11 @@ DEVICE void copies_commit() {
 template <int PENDING>
 DEVICE void copies_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Starts bringing a line of 128 bytes to the second-level cache. */
+DEVICE void prefetch(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 /* For data that is read once: it leaves the first-level cache to what is read again. */

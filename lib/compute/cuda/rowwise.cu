@@ -7,17 +7,20 @@ namespace {
 constexpr uint32_t THREADS = 256;
 
 template <class T>
-__global__ void fill_random_kernel(T *to, size_t n, uint64_t seed, float mean, float std) {
-    for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < n; i += gridDim.x * THREADS)
-        to[i] = T(rng_uniform(seed, i, mean, std));
+__global__ void fill_random_kernel(const random_op op) {
+    for (uint32_t row = blockIdx.x; row < op.y.rows; row += gridDim.x)
+        for (uint32_t c = threadIdx.x; c < op.y.cols; c += THREADS)
+            row_of<T>(op.y, row)[c] =
+                T(rng_uniform(op.seed, op.first + row * op.pitch + c, op.mean, op.std));
 }
 
-__global__ void embed_kernel(const embed_op op) {
+__global__ void embed_kernel(const __grid_constant__ embed_op op) {
     int32_t given = op.row_of[blockIdx.x];
-    const bf16 *from =
-        given >= 0 ? row_of<bf16>(op.rows, given) : row_of<bf16>(op.table, op.ids[blockIdx.x]);
+    const tensor &from = given >= 0 ? op.rows : op.table;
+    uint32_t index = given >= 0 ? given : op.ids[blockIdx.x] - op.first_id;
     for (uint32_t c = threadIdx.x * 8; c < op.y.cols; c += THREADS * 8)
-        store8(row_of<float>(op.y, blockIdx.x) + c, load8(from + c));
+        store8(row_of<float>(op.y, blockIdx.x) + c,
+               index < from.rows ? load8(row_of<bf16>(from, index) + c) : Eight{});
 }
 
 DEVICE void add_scaled(Eight &sum, const bf16 *from, float share) {
@@ -66,11 +69,16 @@ __global__ void pool_kernel(const pool_op op) {
     }
 }
 
+constexpr uint32_t FEW_ROWS = 16; /* so few that the wait for the gains shows */
+
 /* norm: the row stays in registers, HELD times eight values a thread, and its sums have a fixed
  * order. A narrow row gets one warp, and then needs no barrier. */
 template <class In, uint32_t HELD, bool ONE_WARP>
 __global__ void norm_kernel(const norm_op op, volatile uint32_t *progress, uint32_t mark) {
     const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y, n = op.y.cols;
+    for (uint32_t c = threadIdx.x * 32; op.y.rows <= FEW_ROWS && c < n; c += blockDim.x * 32)
+        prefetch(row_of<float>(op.norm.gain, 0) + c);
+    await_earlier_kernels();
     if (row >= op.y.rows)
         return;
     if (progress && row == 0 && threadIdx.x == 0)
@@ -117,22 +125,18 @@ void run_norm(device *d, const norm_op &op) {
     volatile uint32_t *progress = op.y.rows > LONG_STEP_ROWS ? cuda(d)->progress : nullptr;
     uint32_t mark = ++cuda(d)->marks;
     if (op.y.cols <= NARROW * 8 * 32)
-        launch(d, {"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}},
+        launch(d, Launch{"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}}.early(),
                norm_kernel<In, NARROW, true>, op, progress, mark);
     else
-        launch(d, {"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32},
+        launch(d, Launch{"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32}.early(),
                norm_kernel<In, WIDE, false>, op, progress, mark);
 }
 
 } // namespace
 
-void cuda_fill_random(device *d, tensor t, uint64_t seed, float mean, float std) {
-    size_t n = size_t(t.rows) * t.cols;
-    Launch l{"fill", 8 * cuda(d)->multiprocessors, THREADS};
-    if (t.type == DTYPE_F32)
-        launch(d, l, fill_random_kernel<float>, static_cast<float *>(t.data), n, seed, mean, std);
-    else
-        launch(d, l, fill_random_kernel<bf16>, static_cast<bf16 *>(t.data), n, seed, mean, std);
+void cuda_fill_random(device *d, const random_op *op) {
+    launch(d, {"fill", MIN(op->y.rows, 8 * cuda(d)->multiprocessors), THREADS},
+           op->y.type == DTYPE_F32 ? fill_random_kernel<float> : fill_random_kernel<bf16>, *op);
 }
 
 void cuda_embed(device *d, const embed_op *op) {

@@ -16,10 +16,14 @@ enum { ROUNDS = 10, REPLAYS = 5 };
 static struct device *dev;
 static struct tensor weights, inputs, outputs, scratch; /* pools that every case takes views of */
 
+static void fill(struct tensor t, float std) {
+    if (t.data)
+        dev->op->fill_random(dev, &(struct random_op){t, t.rows, 0, t.cols, 0, std});
+}
+
 static struct tensor pool(uint32_t mebi_values, float std) {
     struct tensor t = device_tensor(dev, DTYPE_BF16, mebi_values, 1 << 20);
-    if (t.data)
-        dev->op->fill_random(dev, t, mebi_values, 0, std);
+    fill(t, std);
     return t;
 }
 
@@ -167,7 +171,7 @@ static void queue_deltanet(const void *op, uint32_t round) {
 /* In Qwen3.5-9B's shape. */
 static void time_deltanet(uint32_t n, uint32_t len) {
     struct tensor constants = device_tensor(dev, DTYPE_F32, 1, 1 << 15);
-    dev->op->fill_random(dev, constants, 1, 0, 0.5F);
+    fill(constants, 0.5F);
     struct deltanet net = {16,        32,        constants,
                            constants, constants, {NORM_RMS, 1e-6F, .gain = constants}};
     uint32_t channels = deltanet_channels(&net), values = net.v_heads * DELTANET_DIM;
@@ -203,7 +207,7 @@ static void time_sample(const char *name, struct sampling settings) {
                            .logits = view(outputs, DTYPE_F32, 1, VOCAB, 0),
                            .rows = device_constant(dev, &row, sizeof row),
                            .state = {device_alloc(dev, sizeof(int32_t)), NULL, VOCAB}};
-    dev->op->fill_random(dev, op.logits, 1, 0, 2);
+    fill(op.logits, 2);
     measure(queue_sample, &op, name, 4.0 * VOCAB, 0);
 }
 
@@ -234,7 +238,7 @@ static void time_layer(uint32_t seqs, uint32_t tokens) {
 
 int main(void) {
     struct error err;
-    dev = device_open(&(struct device_options){.device = DEVICE_CUDA}, &err);
+    dev = device_open(&(struct device_options){.device = DEVICE_CUDA}, NULL, &err);
     if (!dev) {
         fprintf(stderr, "%s\n", err.text);
         return 1;

@@ -199,7 +199,7 @@ static void patchify(struct device *d, const struct patchify_op *op) {
 
 struct device *plain_open(void) {
     static struct ops table;
-    struct device *d = cpu_open(1);
+    struct device *d = cpu_open(1, &GROUP_OF_ONE);
     table = *d->op;
     table.linear = linear;
     table.norm = norm;

@@ -34,14 +34,15 @@ bool rig_on_gpu(void) {
 
 struct device *rig_open_subject(void) {
     if (!rig_on_gpu())
-        return cpu_open(3);
+        return cpu_open(3, &GROUP_OF_ONE);
     const char *build = getenv("TESSERA_BUILD");
     char *path = xasprintf("%s/lib/tessera/libtessera-cuda.so", build ? build : "build");
     void *library = dlopen(path, RTLD_NOW);
     free(path);
     struct error err = {0};
-    struct device *d =
-        library ? ((cuda_open_fn *)dlsym(library, CUDA_OPEN_SYMBOL))(TESSERA_VERSION, &err) : NULL;
+    struct device *d = library ? ((cuda_open_fn *)dlsym(library, CUDA_OPEN_SYMBOL))(
+                                     TESSERA_VERSION, &GROUP_OF_ONE, (uint32_t[]){0}, &err)
+                               : NULL;
     if (!d) {
         fprintf(stderr, "%s\n", library ? err.text : dlerror());
         exit(1);
@@ -131,7 +132,8 @@ void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt,
     /* Rounding to bfloat16 is off by up to 0.004 of a value, and an op rounds up to three times. */
     float limit = rig_on_gpu() && !exact ? 0.02F : 2e-5F;
     struct rig got = run_on(rig_open_subject(), false, run, params);
-    struct rig want = run_on(rig_on_gpu() ? cpu_open(0) : plain_open(), true, run, params);
+    struct rig want =
+        run_on(rig_on_gpu() ? cpu_open(0, &GROUP_OF_ONE) : plain_open(), true, run, params);
     assert_int_equal(got.n, want.n);
     assert_true(want.n > 0);
     size_t wrong = 0;

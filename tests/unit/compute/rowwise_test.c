@@ -103,9 +103,18 @@ static void run_embed(struct rig *rig, struct device *d, const void *params) {
     struct embed_op op = {.y = rig_corner(y, 19, 2056),
                           .table = rig_tensor(rig, DTYPE_BF16, 11, 2056, 1)};
     op.rows = rig_tensor(rig, d->act, 3, 2056, 1);
-    op.ids = rig_indices(rig, 19, 0, 11);
+    op.ids = rig_indices(rig, 19, 0, 20);
+    op.first_id = 4;
     op.row_of = rig_indices(rig, 19, -1, 3);
     d->op->embed(d, &op);
+    rig_report(rig, y);
+}
+
+static void run_copy(struct rig *rig, struct device *d, const void *params) {
+    (void)params;
+    struct tensor y = rig_tensor(rig, DTYPE_F32, 5, 40, 1);
+    d->op->copy(d, tensor_cols(tensor_rows(y, 0, 3), 8, 13), rig_tensor(rig, DTYPE_F32, 3, 16, 1));
+    d->op->clear(d, tensor_rows(y, 3, 1));
     rig_report(rig, y);
 }
 
@@ -118,13 +127,14 @@ static void run_pool(struct rig *rig, struct device *d, const void *params) {
 
 static void run_fill_random(struct rig *rig, struct device *d, const void *params) {
     struct tensor t = device_tensor(d, *(const enum dtype *)params, 1100, 264);
-    d->op->fill_random(d, t, 5, 0.5F, 2);
+    d->op->fill_random(d, &(struct random_op){tensor_cols(t, 8, 250), 5, 77, 300, 0.5F, 2});
     rig_report(rig, t);
 }
 
 static void test_copies(void **state) {
     (void)state;
     rig_compare(run_embed, NULL, true, "embed");
+    rig_compare(run_copy, NULL, true, "copy and clear");
     rig_compare(run_pool, NULL, false, "pool");
     rig_compare(run_fill_random, &(enum dtype){DTYPE_F32}, true, "random float32");
     rig_compare(run_fill_random, &(enum dtype){DTYPE_BF16}, false, "random bfloat16");

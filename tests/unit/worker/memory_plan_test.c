@@ -38,7 +38,8 @@ static uint64_t slot_bytes;
 
 static enum status plan(struct runner_config config, uint64_t available) {
     info = (struct runner_info){.kv = {2, {32, 0}}, .max_seqs = 256, .max_batched_tokens = 16};
-    struct memory_facts facts = {true, 80 * GIB, available, 30 * GIB, GIB / 16, slot_bytes, 100000};
+    struct memory_facts facts = {true,       80 * GIB, available, 30 * GIB, GIB / 16,
+                                 slot_bytes, 100000,   1,         1};
     return memory_plan(&config, &facts, &info, &error);
 }
 
