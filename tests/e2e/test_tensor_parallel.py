@@ -58,7 +58,7 @@ def agree(got, wanted):
         return np.abs(got - wanted).max() <= 0.005  # so that logprobs are within 0.01
     lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(wanted, axis=-1)
     cosine = ((got * wanted).sum(-1) / lengths).min()
-    print(f"least cosine {cosine:.6f}")
+    print(f"least cosine {cosine:.6f}", end="; ")
     return cosine >= 0.996
 
 
@@ -69,6 +69,8 @@ def check_degrees(model, degrees, folder, *flags):
         )
     for n, got in zip(degrees, others, strict=True):
         assert agree(got, wanted), f"degree {n}"
+    if DEVICE == "cuda":
+        assert agree(wanted, logits_of(model, folder / "cpu", *flags, "--device", "cpu"))
     assert not agree(wanted[:STEPS], wanted[STEPS:])
 
 
