@@ -10,6 +10,7 @@
 struct options {
     struct common_options common;
     struct device_options device;
+    struct member_options member;
     struct encoder_options encoder;
     bool print_gpu_bytes;
 };
@@ -29,12 +30,18 @@ static enum status print_gpu_bytes(const struct options *o, const struct checkpo
     return ST_OK;
 }
 
+static uint32_t progress_of(const void *runner) {
+    return encoder_runner_progress(runner);
+}
+
 static enum status load_and_serve(const struct options *o, const struct checkpoint *ckpt,
                                   struct error *err) {
-    TRY(member_prepare(o->common.router, err));
+    struct member *member = member_open(&o->common, &o->member, err);
+    if (!member)
+        return err->code;
     struct encoder_runner *runner = encoder_runner_open(ckpt, &o->device, &o->encoder, err);
     if (!runner)
-        return err->code;
+        return member_leave(member, err->code, err);
     const struct encoder_info *info = encoder_runner_info(runner);
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = PB__ROLE__ROLE_ENCODER;
@@ -46,9 +53,8 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     hello.max_batch_patches = info->max_patches;
     hello.max_tile_patches = info->max_tile_patches;
     hello.batch_slots = BATCHES_IN_FLIGHT;
-    struct member *member = member_start(o->common.router, &hello, err);
-    enum status status =
-        member ? member_leave(member, service_run(runner, member, err), err) : err->code;
+    member_join(member, &hello, progress_of, runner);
+    enum status status = member_leave(member, service_run(runner, member, err), err);
     encoder_runner_close(runner);
     return status;
 }
@@ -65,10 +71,10 @@ static enum status run(const struct options *o, struct error *err) {
 
 int main(int argc, char **argv) {
     struct options o = {0};
-    const struct flag_group groups[] = {{"Cluster", common_flags, &o.common},
-                                        {"Device", device_flags, &o.device},
-                                        {"Encoder", encoder_flags, &o.encoder},
-                                        {"Queries", query_flags, &o}};
+    const struct flag_group groups[] = {
+        {"Cluster", common_flags, &o.common},   {"Member", member_flags, &o.member},
+        {"Admin", admin_flags, &o.member},      {"Device", device_flags, &o.device},
+        {"Encoder", encoder_flags, &o.encoder}, {"Queries", query_flags, &o}};
     flags_parse_or_exit(&(struct command){.name = "tessera-encoder",
                                           .summary = "Turns tiles into embeddings for a router.",
                                           .groups = groups,

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/thread.h"
-#include "proto/wire.h"
 
 /* Time is counted in beats that this process was awake for, so that a process which was itself
  * stopped does not blame its peer. The limit has two to spare: a pause can begin just before a
@@ -19,17 +19,17 @@ static const size_t max_message_bytes[LANE_COUNT] = {LINK_MAX_CONTROL_BYTES, LIN
 /* One lane, with a thread for each direction. */
 struct channel {
     struct link *link;
-    struct wire wire;
-    nng_stream_listener *listener; /* at the router, until the member has dialled */
+    struct wire *wire;
     size_t max_message_bytes;
     pthread_t reader, writer;
     pthread_cond_t queued;
     struct frame *first, *last; /* the first is the one being sent */
     size_t queued_bytes;
-    bool connected, peer_left;
+    uint32_t silent_beats;
+    bool peer_left;
 };
 
-enum phase { PHASE_CONNECTING, PHASE_OPEN, PHASE_LEAVING, PHASE_ENDED };
+enum phase { PHASE_OPEN, PHASE_LEAVING, PHASE_ENDED };
 
 struct link {
     struct link_config config;
@@ -39,9 +39,8 @@ struct link {
     pthread_mutex_t lock;       /* guards the rest */
     pthread_cond_t changed;
     enum phase phase;
-    bool announced;   /* LINK_OPENED was delivered */
     struct error why; /* the first reason to close */
-    uint32_t silent_beats;
+    bool orderly;
     struct channel channels[LANE_COUNT];
 };
 
@@ -67,7 +66,8 @@ static void deliver(struct link *link, enum link_event_kind kind, Pb__Message *m
     *event = (struct link_event){.kind = kind,
                                  .link = link,
                                  .message = message,
-                                 .reason = kind == LINK_CLOSED ? link->why.text : NULL};
+                                 .reason = kind == LINK_CLOSED ? link->why.text : NULL,
+                                 .orderly = kind == LINK_CLOSED && link->orderly};
     pthread_mutex_lock(&link->delivering);
     link->config.on_event(link->config.context, event);
     pthread_mutex_unlock(&link->delivering);
@@ -101,7 +101,7 @@ static void *write_lane(void *arg) {
         }
         pthread_mutex_unlock(&link->lock);
         struct error err;
-        if (wire_write(&c->wire, frame, &err) != ST_OK)
+        if (wire_write(c->wire, frame, &err) != ST_OK)
             end(link, err.text);
         pthread_mutex_lock(&link->lock);
         dequeue(c);
@@ -148,23 +148,39 @@ size_t link_queued_bytes(struct link *link, enum lane lane) {
     return bytes;
 }
 
-void link_close(struct link *link, const char *reason) {
+/* Locked. */
+static void close_for(struct link *link, enum phase phase, const Pb__Goodbye *goodbye) {
+    if (link->why.code == ST_OK)
+        link->orderly = !goodbye->failed;
+    enter(link, phase, goodbye->reason);
+}
+
+static void say_goodbye(struct link *link, const char *reason, bool failed) {
     Pb__Goodbye goodbye = PB__GOODBYE__INIT;
     goodbye.reason = (char *)reason;
+    goodbye.failed = failed;
     pthread_mutex_lock(&link->lock);
     for (int lane = 0; lane < LANE_COUNT && link->phase == PHASE_OPEN; lane++)
         enqueue(&link->channels[lane],
                 wire_pack(&LINK_MESSAGE_OF(GOODBYE, goodbye, &goodbye)->base));
-    enter(link, link->phase == PHASE_CONNECTING ? PHASE_ENDED : PHASE_LEAVING, reason);
+    close_for(link, PHASE_LEAVING, &goodbye);
     pthread_mutex_unlock(&link->lock);
 }
 
+void link_close(struct link *link, const char *reason) {
+    say_goodbye(link, reason, false);
+}
+
+void link_fail(struct link *link, const char *reason) {
+    say_goodbye(link, reason, true);
+}
+
 /* Locked. */
-static void note_goodbye(struct channel *c, const char *reason) {
+static void note_goodbye(struct channel *c, const Pb__Goodbye *goodbye) {
     struct link *link = c->link;
     c->peer_left = true;
     bool both = link->channels[LANE_CONTROL].peer_left && link->channels[LANE_BULK].peer_left;
-    enter(link, both ? PHASE_ENDED : link->phase, reason);
+    close_for(link, both ? PHASE_ENDED : link->phase, goodbye);
 }
 
 /* Does the link's own part, and says whether the message is one for the owner. */
@@ -172,49 +188,27 @@ static bool screen(struct channel *c, const Pb__Message *message) {
     struct link *link = c->link;
     struct error err;
     if (message_check(message, link->config.peer, &err) != ST_OK)
-        link_close(link, err.text);
+        link_fail(link, err.text);
 
     Pb__Message__BodyCase body = message->body_case;
     pthread_mutex_lock(&link->lock);
     bool open = link->phase == PHASE_OPEN;
-    if (open)
-        link->silent_beats = 0;
     if (body == PB__MESSAGE__BODY_GOODBYE)
-        note_goodbye(c, message->goodbye->reason);
+        note_goodbye(c, message->goodbye);
     pthread_mutex_unlock(&link->lock);
     return open && body != PB__MESSAGE__BODY__NOT_SET && body != PB__MESSAGE__BODY_HEARTBEAT &&
            body != PB__MESSAGE__BODY_GOODBYE;
 }
 
-/* False if the link ends before it has opened. */
-static bool connect_lane(struct channel *c) {
-    struct link *link = c->link;
-    struct error err;
-    if (c->listener && wire_accept(&c->wire, c->listener, &err) != ST_OK)
-        end(link, err.text);
-    /* With its file gone no second peer can come, and a killed router leaves nothing behind. */
-    nng_stream_listener_free(c->listener);
-    c->listener = NULL;
-
-    pthread_mutex_lock(&link->lock);
-    c->connected = true;
-    pthread_cond_broadcast(&link->changed);
-    while (!link->announced && link->phase != PHASE_ENDED)
-        pthread_cond_wait(&link->changed, &link->lock);
-    bool open = link->phase != PHASE_ENDED;
-    pthread_mutex_unlock(&link->lock);
-    return open;
-}
-
 static void *read_lane(void *arg) {
     struct channel *c = arg;
-    for (bool open = connect_lane(c); open;) {
+    for (bool open = true; open;) {
         struct error err;
         Pb__Message *message =
-            wire_receive(&c->wire, &pb__message__descriptor, c->max_message_bytes, &err);
+            wire_receive(c->wire, &pb__message__descriptor, c->max_message_bytes, &err);
         open = message || err.code == ST_INVALID;
         if (!message)
-            (open ? link_close : end)(c->link, err.text);
+            (open ? link_fail : end)(c->link, err.text);
         else if (screen(c, message))
             deliver(c->link, LINK_MESSAGE, message);
         else
@@ -223,22 +217,7 @@ static void *read_lane(void *arg) {
     return NULL;
 }
 
-static enum status open_channel(struct link *link, enum lane lane, struct error *err) {
-    struct channel *c = &link->channels[lane];
-    if (link->config.peer.is_router)
-        return wire_dial(&c->wire, link->config.urls[lane], err);
-    c->listener = wire_listen(link->config.urls[lane], err);
-    return c->listener ? ST_OK : err->code;
-}
-
-static void close_channels(struct link *link) {
-    for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
-        nng_stream_listener_free(c->listener);
-        wire_fini(&c->wire);
-    }
-}
-
-struct link *link_new(const struct link_config *config, struct error *err) {
+struct link *link_new(const struct link_config *config) {
     struct link *link = xcalloc(1, sizeof *link);
     link->config = *config;
     link->references = 1;
@@ -250,15 +229,10 @@ struct link *link_new(const struct link_config *config, struct error *err) {
         c->link = link;
         c->max_message_bytes = max_message_bytes[lane];
         pthread_cond_init(&c->queued, NULL);
-        wire_init(&c->wire, NNG_DURATION_INFINITE);
+        c->wire = config->wires[lane];
+        c->wire->deadline_ns = WIRE_NO_DEADLINE;
     }
-    if (open_channel(link, LANE_CONTROL, err) == ST_OK &&
-        open_channel(link, LANE_BULK, err) == ST_OK)
-        return link;
-    close_channels(link);
-    link->config.hello = NULL;
-    link_release(link);
-    return NULL;
+    return link;
 }
 
 void link_release(struct link *link) {
@@ -274,68 +248,49 @@ void link_release(struct link *link) {
     free(link);
 }
 
-static bool ready_to_open(const struct link *link) {
-    return link->phase == PHASE_CONNECTING && link->channels[LANE_CONTROL].connected &&
-           link->channels[LANE_BULK].connected;
-}
-
-/* Locked. Waits for one beat, or until the link can open or has ended. */
-static void beat(struct link *link) {
-    uint64_t interval = link->config.heartbeat_timeout_ms * NS_PER_MS / BEATS_PER_TIMEOUT;
-    struct timespec until = clock_timespec(clock_ns() + interval);
-    do {
-        if (link->phase == PHASE_ENDED || ready_to_open(link))
-            return;
-    } while (pthread_cond_clockwait(&link->changed, &link->lock, CLOCK_MONOTONIC, &until) == 0);
-
+/* Locked. Each lane has its own heartbeats, since a firewall can forget an idle one, and any byte
+ * counts as one, since a large message can take long. */
+static void beat(struct channel *c) {
+    struct link *link = c->link;
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
-    if (++link->silent_beats > SILENT_BEATS_LIMIT)
+    if (atomic_exchange(&c->wire->heard, false) && link->phase == PHASE_OPEN)
+        c->silent_beats = 0;
+    if (++c->silent_beats > SILENT_BEATS_LIMIT)
         enter(link, PHASE_ENDED, "no heartbeat within --heartbeat-timeout");
-    else if (link->phase == PHASE_OPEN)
-        enqueue(&link->channels[LANE_CONTROL],
-                wire_pack(&LINK_MESSAGE_OF(HEARTBEAT, heartbeat, &heartbeat)->base));
+    else if (link->phase == PHASE_OPEN && !c->first)
+        enqueue(c, wire_pack(&LINK_MESSAGE_OF(HEARTBEAT, heartbeat, &heartbeat)->base));
 }
 
-static bool wait_for_peer(struct link *link) {
+static void beat_until_ended(struct link *link) {
+    uint64_t interval = MAX(link->config.heartbeat_timeout_ms, 1) * NS_PER_MS / BEATS_PER_TIMEOUT;
     pthread_mutex_lock(&link->lock);
-    while (link->phase != PHASE_ENDED && !ready_to_open(link))
-        beat(link);
-    bool opened = link->phase != PHASE_ENDED;
-    if (opened)
-        link->phase = PHASE_OPEN;
-    link->silent_beats = 0;
+    while (link->phase != PHASE_ENDED) {
+        struct timespec until = clock_timespec(clock_ns() + interval);
+        while (link->phase != PHASE_ENDED &&
+               pthread_cond_clockwait(&link->changed, &link->lock, CLOCK_MONOTONIC, &until) == 0)
+            continue;
+        for (int lane = 0; lane < LANE_COUNT; lane++)
+            beat(&link->channels[lane]);
+    }
     pthread_mutex_unlock(&link->lock);
-    return opened;
 }
 
-static void stay_open(struct link *link) {
+const char *link_run(struct link *link) {
     deliver(link, LINK_OPENED, NULL);
-    pthread_mutex_lock(&link->lock);
-    link->announced = true;
-    pthread_cond_broadcast(&link->changed);
-    while (link->phase != PHASE_ENDED)
-        beat(link);
-    pthread_mutex_unlock(&link->lock);
-}
-
-void link_run(struct link *link) {
     for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
         c->reader = thread_start(read_lane, c);
         c->writer = thread_start(write_lane, c);
     }
-    bool opened = wait_for_peer(link);
-    if (opened)
-        stay_open(link);
+    beat_until_ended(link);
     for (struct channel *c = link->channels; c < link->channels + LANE_COUNT; c++) {
-        wire_interrupt(&c->wire);
+        wire_interrupt(c->wire);
         pthread_join(c->reader, NULL);
         pthread_join(c->writer, NULL);
+        wire_free(c->wire);
     }
-    close_channels(link);
-    if (opened) {
-        link->references++; /* the event's */
-        deliver(link, LINK_CLOSED, NULL);
-    }
+    link->references++; /* the event's */
+    deliver(link, LINK_CLOSED, NULL);
+    return link->why.text;
 }
 
 const Pb__Hello *link_hello(const struct link *link) {

@@ -1,6 +1,5 @@
 #include "proto/member.h"
 
-#include <errno.h>
 #include <limits.h>
 #include <malloc.h>
 #include <semaphore.h>
@@ -12,38 +11,184 @@
 #include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "lib/base/notify.h"
 #include "lib/base/thread.h"
 #include "lib/base/version.h"
-#include "proto/link_setup.h"
-#include "proto/wire.h"
+#include "proto/dialer.h"
+#include "proto/handshake.h"
+#include "proto/member_pages.h"
 
 enum {
-    REDIAL_MS = 50,
     POLL_US = 10, /* the kernel adds its timer slack of 50 */
+    TICK_MS = 100,
+    LOAD_EVERY_MS = 50, /* for a router that has no part in the steps */
+    LEAST_DEFAULT_PATIENCE_S = 5,
+    LAST_WORDS_S = 2,
 };
 
 struct member {
-    char *url, *made_id;
-    char host[HOST_NAME_MAX + 1];
+    struct addresses names;
+    struct credentials credentials;
+    uint64_t drain_ns, patience_ns, tick_ns;
+    char *made_id, host[HOST_NAME_MAX + 1];
     Pb__Hello hello;
+    struct admin *admin;
+    struct dialer *dialer; /* NULL until it joins */
     struct mailbox *events;
-    struct mail stop, turned_away; /* each is posted once */
-    pthread_t dialer, signal_watcher;
-    struct error refusal; /* the dialer's until it is joined */
+
+    pthread_t watcher;
+    member_progress *progress;
+    const void *device;
+    atomic_uint turns;
+    atomic_bool closing;
 
     /* The caller's view, which follows the events it has taken. */
-    struct link *open_link;
-    bool draining;
+    bool draining, leaving;
 
-    pthread_mutex_t lock; /* guards the dialer's view */
-    struct link *dialed_link;
-    bool leaving;
+    /* Links and the watcher change these, so that a long step delays no news of them. */
+    pthread_mutex_t lock;
+    struct member_status status;
+    struct link **links; /* status.routers of them */
+    size_t links_capacity;
+    const struct link *holder;
+    uint64_t load_sent_at;
+    struct error refusal;
 };
 
-/* A signal handler may post a semaphore and little else; a thread does the rest. */
+/* ---- Telling the routers. All but the handlers run locked. ---- */
+
+static void broadcast(const struct member *m, const Pb__Message *message) {
+    struct error err;
+    for (size_t i = 0; i < m->status.routers; i++)
+        link_send(m->links[i], message, &err); /* far below the size limit */
+}
+
+static void send_load(const struct member *m, struct link *link) {
+    Pb__Load load = m->status.load;
+    if (m->holder)
+        load.hold = m->holder == link ? PB__HOLDER__HOLD_YOURS : PB__HOLDER__HOLD_OTHERS;
+    struct error err;
+    link_send(link, LINK_MESSAGE_OF(LOAD, load, &load), &err);
+}
+
+static void announce_load(struct member *m) {
+    for (size_t i = 0; i < m->status.routers; i++)
+        send_load(m, m->links[i]);
+    m->load_sent_at = clock_ns();
+}
+
+static void announce_draining(const struct member *m) {
+    Pb__Draining draining = PB__DRAINING__INIT;
+    draining.staying = !m->status.leaving;
+    broadcast(m, LINK_MESSAGE_OF(DRAINING, draining, &draining));
+}
+
+static void announce_change(struct member *m) {
+    /* An event with no link. It goes first, to be ahead of the work that Resumed brings. */
+    mailbox_post(m->events, xcalloc(1, sizeof(struct link_event)));
+    Pb__Resumed resumed = PB__RESUMED__INIT;
+    if (m->status.leaving || m->status.drained)
+        announce_draining(m);
+    else
+        broadcast(m, LINK_MESSAGE_OF(RESUMED, resumed, &resumed));
+}
+
+static void add_link(struct member *m, struct link *link) {
+    m->links = xgrow((void *)m->links, &m->links_capacity, m->status.routers + 1, sizeof *m->links);
+    m->links[m->status.routers++] = link;
+    send_load(m, link);
+    if (m->status.leaving || m->status.drained)
+        announce_draining(m);
+}
+
+static void hold(struct member *m, const struct link *link, bool held) {
+    if (!m->holder || m->holder == link)
+        m->holder = held ? link : NULL;
+    announce_load(m);
+}
+
+static void remove_link(struct member *m, const struct link *link) {
+    size_t at = 0;
+    while (m->links[at] != link)
+        at++;
+    m->links[at] = m->links[--m->status.routers];
+    if (m->holder == link)
+        hold(m, link, false);
+}
+
+/* False for a message that is the engine's. */
+static bool obey(struct member *m, const struct link *link, const Pb__Message *message) {
+    if (message->body_case == PB__MESSAGE__BODY_HOLD) {
+        hold(m, link, message->hold->held);
+    } else if (message->body_case == PB__MESSAGE__BODY_DRAIN) {
+        m->status.drained = !message->drain->undo;
+        announce_change(m);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void on_event(void *context, struct link_event *event) {
+    struct member *m = context;
+    pthread_mutex_lock(&m->lock);
+    if (event->kind == LINK_OPENED)
+        add_link(m, event->link);
+    if (event->kind == LINK_CLOSED)
+        remove_link(m, event->link);
+    if (event->message && obey(m, event->link, event->message))
+        link_event_free(event);
+    else
+        mailbox_post(m->events, &event->mail);
+    pthread_mutex_unlock(&m->lock);
+}
+
+static void on_refusal(void *context, const struct error *why) {
+    struct member *m = context;
+    pthread_mutex_lock(&m->lock);
+    m->refusal = *why;
+    m->status.leaving = true;
+    announce_change(m);
+    pthread_mutex_unlock(&m->lock);
+}
+
+static struct member_status status_of(struct member *m) {
+    pthread_mutex_lock(&m->lock);
+    struct member_status status = m->status;
+    pthread_mutex_unlock(&m->lock);
+    return status;
+}
+
+static void on_page(void *context, const char *path, struct admin_page *page) {
+    struct member_status status = status_of(context);
+    member_page(&status, path, page);
+}
+
+static void take_load(struct member *m, const Pb__Load *load, bool must_send) {
+    pthread_mutex_lock(&m->lock);
+    const Pb__Load *last = &m->status.load;
+    bool matters = load->running != last->running || load->waiting != last->waiting ||
+                   clock_ns() - m->load_sent_at >= LOAD_EVERY_MS * NS_PER_MS;
+    m->status.load = *load;
+    if (must_send || (matters && m->status.routers > 1))
+        announce_load(m);
+    pthread_mutex_unlock(&m->lock);
+}
+
+void member_send_load(struct member *m, const Pb__Load *load) {
+    take_load(m, load, true);
+}
+
+void member_note_load(struct member *m, const Pb__Load *load) {
+    take_load(m, load, false);
+}
+
+/* ---- The watcher: signals, the time for draining, and the engine's progress ---- */
+
+/* A signal handler may post a semaphore and little else; the watcher does the rest. */
 static sem_t signalled;
 
-static void start_draining(int number) {
+static void wake_watcher(int number) {
     (void)number;
     sem_post(&signalled);
 }
@@ -59,93 +204,108 @@ static void handle_signals(void (*handler)(int)) {
     sigaction(SIGINT, &action, NULL);
 }
 
-static void *watch_signals(void *arg) {
-    struct member *m = arg;
-    while (sem_wait(&signalled) != 0 && errno == EINTR)
-        continue;
-    mailbox_post(m->events, &m->stop);
-    return NULL;
-}
-
-static void post_event(void *context, struct link_event *event) {
-    struct member *m = context;
-    mailbox_post(m->events, &event->mail);
-}
-
-static Pb__Welcome *say_hello(const struct member *m, struct error *err) {
-    struct wire wire;
-    Pb__Welcome *welcome = NULL;
-    wire_init(&wire, WIRE_JOIN_TIMEOUT_MS);
-    if (wire_dial(&wire, m->url, err) == ST_OK && wire_send(&wire, &m->hello.base, err) == ST_OK)
-        welcome = wire_receive(&wire, &pb__welcome__descriptor, WIRE_MAX_JOIN_BYTES, err);
-    wire_fini(&wire);
-    return welcome;
-}
-
-/* NULL on failure; ST_INVALID means that trying again is of no use. */
-static struct link *join(struct member *m, struct error *err) {
-    Pb__Welcome *welcome = say_hello(m, err);
-    if (!welcome)
-        return NULL;
-    struct link *link = NULL;
-    if (*welcome->refusal)
-        error_set(err, ST_INVALID, "the router turned this member away: %s", welcome->refusal);
-    else
-        link = link_new(&(struct link_config){.peer = {.role = m->hello.role, .is_router = true},
-                                              .urls = {welcome->control_url, welcome->bulk_url},
-                                              .heartbeat_timeout_ms = welcome->heartbeat_timeout_ms,
-                                              .on_event = post_event,
-                                              .context = m},
-                        err);
-    pb__welcome__free_unpacked(welcome, NULL);
-    return link;
-}
-
-/* Lets member_leave close the link. False once the member is leaving. */
-static bool publish(struct member *m, struct link *link) {
+static void start_leaving(struct member *m) {
     pthread_mutex_lock(&m->lock);
-    m->dialed_link = link;
-    bool staying = !m->leaving;
+    m->status.leaving = true;
+    announce_change(m);
     pthread_mutex_unlock(&m->lock);
-    return staying;
+    notify_stopping("stopping");
 }
 
-static void *dial(void *arg) {
+/* The engine cannot be unwound, and whatever holds it may hold this thread too: hence the alarm. */
+static _Noreturn void give_up(struct member *m) {
+    static const char reason[] = "the engine made no progress within --progress-timeout";
+    alarm(2 * LAST_WORDS_S);
+    dialer_stop(m->dialer, reason, false);
+    log_error("%s", reason);
+    for (uint64_t end = clock_ns() + LAST_WORDS_S * NS_PER_S;
+         status_of(m).routers && clock_ns() < end;)
+        usleep(1000);
+    _exit(1);
+}
+
+/* Time is counted in ticks that this process was awake for, so that being stopped is no fault. */
+struct vigil {
+    uint32_t turns, progress;
+    uint64_t still_ns;
+    const char *condition;
+};
+
+static void tick(struct member *m, struct vigil *v) {
+    uint32_t turns = m->turns, progress = m->progress ? m->progress(m->device) : v->progress + 1;
+    v->still_ns = turns == v->turns && progress == v->progress ? v->still_ns + m->tick_ns : 0;
+    v->turns = turns;
+    v->progress = progress;
+    if (v->still_ns == 0)
+        notify_alive();
+    else if (v->still_ns > m->patience_ns)
+        give_up(m);
+
+    struct member_status status = status_of(m);
+    const char *condition = member_condition(&status);
+    if (condition != v->condition)
+        notify_status(condition);
+    v->condition = condition;
+}
+
+static void *watch(void *arg) {
     struct member *m = arg;
-    bool told = false;
-    do {
-        struct error err;
-        struct link *link = join(m, &err);
-        if (link) {
-            if (!publish(m, link))
-                link_close(link, "the member is leaving");
-            link_run(link);
-            publish(m, NULL);
-            link_release(link);
-        } else if (err.code == ST_INVALID) {
-            m->refusal = err;
-            mailbox_post(m->events, &m->turned_away);
-            break;
-        } else if (!told) {
-            log_info("waiting for the router: %s", err.text);
+    struct vigil vigil = {0};
+    bool signal_seen = false;
+    uint64_t drain_ends = UINT64_MAX;
+    while (!m->closing) {
+        struct timespec until = clock_timespec(clock_ns() + m->tick_ns);
+        if (sem_clockwait(&signalled, CLOCK_MONOTONIC, &until) != 0) {
+            tick(m, &vigil);
+        } else if (!m->closing && !signal_seen) {
+            signal_seen = true;
+            drain_ends = clock_ns() + m->drain_ns;
+            start_leaving(m);
         }
-        told = !link;
-        if (publish(m, NULL))
-            usleep(REDIAL_MS * 1000);
-    } while (publish(m, NULL));
+        if (clock_ns() >= drain_ends) {
+            drain_ends = UINT64_MAX;
+            dialer_stop(m->dialer, "--drain-timeout has passed", true);
+        }
+    }
     return NULL;
 }
 
-enum status member_prepare(const char *url, struct error *err) {
+/* ---- The engine's side ---- */
+
+static enum status set_up(struct member *m, const struct common_options *common,
+                          const struct member_options *options, struct error *err) {
+    TRY(addresses_parse(common->router, false, &m->names, err));
+    TRY(credentials_load(&m->credentials, &common->join, &m->names, false, err));
+    if (!options->admin_port)
+        return ST_OK;
+    m->admin = admin_open(options->admin_host, (uint16_t)options->admin_port, on_page, m, err);
+    return m->admin ? ST_OK : err->code;
+}
+
+struct member *member_open(const struct common_options *common,
+                           const struct member_options *options, struct error *err) {
     handle_signals(exit_at_once);
     /* Left alone, malloc hands the buffers of tiles and rows back to the kernel, and faulting
      * them in again costs as much as the transfer. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
-    char *checked = wire_router_url(url, err);
-    enum status status = checked ? ST_OK : err->code;
-    free(checked);
-    return status;
+
+    double patience = options->progress_timeout > 0
+                          ? options->progress_timeout
+                          : MAX(2 * common->heartbeat_timeout, LEAST_DEFAULT_PATIENCE_S);
+    struct member *m = xcalloc(1, sizeof *m);
+    m->drain_ns = (uint64_t)(options->drain_timeout * 1e9);
+    m->patience_ns = (uint64_t)(patience * 1e9);
+    m->tick_ns = MIN(m->patience_ns / 10, TICK_MS * NS_PER_MS);
+    m->events = mailbox_new();
+    pthread_mutex_init(&m->lock, NULL);
+    pb__load__init(&m->status.load);
+    if (set_up(m, common, options, err) != ST_OK) {
+        member_leave(m, err->code, err);
+        return NULL;
+    }
+    notify_status(member_condition(&m->status));
+    return m;
 }
 
 static void complete_hello(struct member *m) {
@@ -162,102 +322,94 @@ static void complete_hello(struct member *m) {
                       m->host, getpid());
 }
 
-struct member *member_start(const char *url, const Pb__Hello *hello, struct error *err) {
-    char *checked = wire_router_url(url, err);
-    if (!checked)
-        return NULL;
-    struct member *m = xcalloc(1, sizeof *m);
-    m->url = checked;
+void member_join(struct member *m, const Pb__Hello *hello, member_progress *progress,
+                 const void *device) {
     m->hello = *hello;
     complete_hello(m);
-    m->events = mailbox_new();
-    pthread_mutex_init(&m->lock, NULL);
+    m->progress = progress;
+    m->device = device;
+    pthread_mutex_lock(&m->lock);
+    m->status.loaded = true;
+    pthread_mutex_unlock(&m->lock);
 
     sem_init(&signalled, 0, 0);
-    handle_signals(start_draining);
-    m->signal_watcher = thread_start(watch_signals, m);
-    m->dialer = thread_start(dial, m);
-    return m;
+    handle_signals(wake_watcher);
+    notify_ready("joining");
+    m->dialer = dialer_start(&(struct dialer_config){.names = &m->names,
+                                                     .credentials = &m->credentials,
+                                                     .hello = &m->hello,
+                                                     .on_event = on_event,
+                                                     .on_refusal = on_refusal,
+                                                     .context = m});
+    m->watcher = thread_start(watch, m);
 }
 
-static void send_to_routers(struct member *m, const Pb__Message *message) {
-    struct error err;
-    if (m->open_link)
-        link_send(m->open_link, message, &err); /* far below the size limit */
+void member_note_progress(struct member *m) {
+    m->turns++;
 }
 
-static void announce_draining(struct member *m) {
-    Pb__Draining draining = PB__DRAINING__INIT;
-    send_to_routers(m, LINK_MESSAGE_OF(DRAINING, draining, &draining));
-}
-
-static bool is_event(const struct member *m, const struct mail *mail) {
-    return mail != &m->stop && mail != &m->turned_away;
+/* Takes mail that may be NULL. */
+static struct link_event *open_mail(struct member *m, struct mail *mail) {
+    struct link_event *event = (struct link_event *)mail;
+    if (!event || event->link)
+        return event;
+    free(event);
+    struct member_status status = status_of(m);
+    bool was_draining = m->draining;
+    m->leaving = status.leaving;
+    m->draining = status.leaving || status.drained;
+    if (m->draining != was_draining)
+        log_info(m->draining ? "draining" : "taking work again");
+    return NULL;
 }
 
 struct link_event *member_next(struct member *m, uint64_t deadline_ns) {
-    struct mail *mail = mailbox_take(m->events, deadline_ns);
-    if (!mail)
-        return NULL;
-    if (!is_event(m, mail)) {
-        if (mail == &m->stop)
-            log_info("draining");
-        m->draining = true;
-        announce_draining(m);
-        return NULL;
-    }
-    struct link_event *event = (struct link_event *)mail;
-    if (event->kind == LINK_OPENED) {
-        log_info("joined %s as %s", m->url, m->hello.id);
-        m->open_link = event->link;
-        if (m->draining)
-            announce_draining(m);
-    } else if (event->kind == LINK_CLOSED) {
-        log_warning("lost the router: %s", event->reason);
-        m->open_link = NULL;
-    }
-    return event;
+    return open_mail(m, mailbox_take(m->events, deadline_ns));
 }
 
 struct link_event *member_next_unless(struct member *m, uint64_t deadline_ns, bool (*done)(void *),
                                       void *context) {
-    if (!done)
-        return member_next(m, deadline_ns);
-    for (uint64_t now; (now = clock_ns()) < deadline_ns && !done(context);) {
-        struct link_event *event = member_next(m, MIN(deadline_ns, now + POLL_US * NS_PER_US));
-        if (event)
-            return event;
+    uint64_t nap = done ? POLL_US * NS_PER_US : m->tick_ns;
+    for (;;) {
+        /* Polling is no progress: it goes on while a device hangs. */
+        if (!done)
+            member_note_progress(m);
+        uint64_t now = clock_ns();
+        bool last = now >= deadline_ns || (done && done(context));
+        struct mail *mail = mailbox_take(m->events, last ? 0 : MIN(deadline_ns, now + nap));
+        if (mail || last)
+            return open_mail(m, mail);
     }
-    return member_next(m, 0);
 }
 
 bool member_draining(const struct member *m) {
     return m->draining;
 }
 
-void member_send_load(struct member *m, const Pb__Load *load) {
-    send_to_routers(m, LINK_MESSAGE_OF(LOAD, load, (Pb__Load *)load));
+bool member_leaving(const struct member *m) {
+    return m->leaving;
 }
 
 enum status member_leave(struct member *m, enum status outcome, struct error *err) {
-    pthread_mutex_lock(&m->lock);
-    m->leaving = true;
-    if (m->dialed_link)
-        link_close(m->dialed_link, outcome == ST_OK ? "drained" : err->text);
-    pthread_mutex_unlock(&m->lock);
-    sem_post(&signalled);
-    pthread_join(m->signal_watcher, NULL);
-    pthread_join(m->dialer, NULL);
-
+    if (!m)
+        return outcome;
+    if (m->dialer) {
+        m->closing = true;
+        sem_post(&signalled);
+        pthread_join(m->watcher, NULL);
+        dialer_stop(m->dialer, outcome == ST_OK ? "drained" : err->text, outcome == ST_OK);
+        dialer_free(m->dialer);
+    }
+    admin_close(m->admin);
     for (struct mail *mail; (mail = mailbox_take(m->events, 0));)
-        if (is_event(m, mail))
-            link_event_free((struct link_event *)mail);
+        link_event_free((struct link_event *)mail);
     if (outcome == ST_OK && m->refusal.code != ST_OK)
         outcome = error_set(err, m->refusal.code, "%s", m->refusal.text);
     mailbox_free(m->events);
     pthread_mutex_destroy(&m->lock);
+    credentials_fini(&m->credentials);
+    free((void *)m->links);
     free(m->made_id);
-    free(m->url);
     free(m);
     return outcome;
 }

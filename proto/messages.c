@@ -3,6 +3,7 @@
 enum lane message_lane(const Pb__Message *message) {
     switch (message->body_case) {
     case PB__MESSAGE__BODY_ENCODE_BATCH:
+    case PB__MESSAGE__BODY_CANCEL_BATCH:
     case PB__MESSAGE__BODY_ENCODED_TILE:
     case PB__MESSAGE__BODY_ENCODE_FAILED:
     case PB__MESSAGE__BODY_ROWS:
@@ -25,8 +26,10 @@ static bool may_send(const Pb__Message *message, struct party sender) {
     case PB__MESSAGE__BODY_LOAD:
         return !sender.is_router;
     case PB__MESSAGE__BODY_DRAIN:
+    case PB__MESSAGE__BODY_HOLD:
         return sender.is_router;
     case PB__MESSAGE__BODY_ENCODE_BATCH:
+    case PB__MESSAGE__BODY_CANCEL_BATCH:
         return sender.is_router && encoder;
     case PB__MESSAGE__BODY_ENCODED_TILE:
     case PB__MESSAGE__BODY_ENCODE_FAILED:

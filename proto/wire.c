@@ -1,101 +1,82 @@
 #include "proto/wire.h"
 
+#include <arpa/inet.h>
 #include <endian.h>
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/un.h>
-#include <unistd.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/log.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-static const char scheme[] = "ipc://";
+enum { LINGER_BYTES = 16 << 10 };
 
-const char *wire_path(const char *url) {
-    return url + strlen(scheme);
+/* To nng, a connection with our TLS on it is plain TCP. */
+static char *nng_url_of(struct address address) {
+    if (address.transport == TRANSPORT_TLS)
+        address.transport = TRANSPORT_TCP;
+    return address_url(&address);
 }
 
-static enum status check_url(const char *url, size_t spare, struct error *err) {
-    size_t longest = sizeof((struct sockaddr_un){0}).sun_path - 1 - spare;
-    if (strncmp(url, scheme, strlen(scheme)) != 0 || *wire_path(url) != '/')
-        return error_set(err, ST_INVALID,
-                         "'%s' is not ipc:///path; this release has no TCP or other transport",
-                         url);
-    if (strlen(wire_path(url)) > longest)
-        return error_set(err, ST_INVALID, "a socket's path has at most %zu bytes, unlike '%s'",
-                         longest, url);
-    return ST_OK;
+static int start_listening(nng_stream_listener *listener, struct address *address) {
+    if (address->transport == TRANSPORT_IPC) {
+        int code =
+            nng_stream_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, S_IRUSR | S_IWUSR);
+        return code ? code : nng_stream_listener_listen(listener);
+    }
+    int port = address->port, code = nng_stream_listener_listen(listener);
+    if (code == 0)
+        code = nng_stream_listener_get_int(listener, NNG_OPT_TCP_BOUND_PORT, &port);
+    address->port = (uint16_t)port;
+    return code;
 }
 
-/* Anyone could have made the folder first in /tmp, so it has to prove to be ours. */
-static enum status make_private(const char *dir, struct error *err) {
-    struct stat st;
-    if ((mkdir(dir, S_IRWXU) != 0 && errno != EEXIST) || lstat(dir, &st) != 0)
-        return error_set(err, ST_IO, "cannot make %s: %s", dir, strerror(errno));
-    if (!S_ISDIR(st.st_mode) || st.st_uid != geteuid() || (st.st_mode & (S_IRWXG | S_IRWXO)))
-        return error_set(err, ST_INVALID, "%s is not a folder that only you can use", dir);
-    return ST_OK;
-}
-
-static char *default_url(struct error *err) {
-    const char *runtime = getenv("XDG_RUNTIME_DIR");
-    char *dir = runtime && *runtime ? xasprintf("%s/tessera", runtime)
-                                    : xasprintf("/tmp/tessera-%u", (unsigned)geteuid());
-    char *url = make_private(dir, err) == ST_OK ? xasprintf("%s%s/router", scheme, dir) : NULL;
-    free(dir);
-    return url;
-}
-
-char *wire_router_url(const char *given, struct error *err) {
-    char *url = given ? xstrdup(given) : default_url(err);
-    if (url && check_url(url, WIRE_LANE_SUFFIX_LEN, err) == ST_OK)
-        return url;
-    free(url);
-    error_prefix(err, "--router");
-    return NULL;
-}
-
-nng_stream_listener *wire_listen(const char *url, struct error *err) {
+nng_stream_listener *wire_listen(struct address *address, struct error *err) {
     /* nng would take any file for a stale socket, and delete it. */
     struct stat st;
-    if (lstat(wire_path(url), &st) == 0 && !S_ISSOCK(st.st_mode)) {
-        error_set(err, ST_INVALID, "cannot listen on %s: another kind of file is there", url);
+    if (address->transport == TRANSPORT_IPC && lstat(address->host, &st) == 0 &&
+        !S_ISSOCK(st.st_mode)) {
+        error_set(err, ST_INVALID, "cannot listen on %s: another kind of file is there",
+                  address->host);
         return NULL;
     }
+    char *url = nng_url_of(*address);
     nng_stream_listener *listener = NULL;
     int code = nng_stream_listener_alloc(&listener, url);
     if (code == 0)
-        code = nng_stream_listener_set_int(listener, NNG_OPT_IPC_PERMISSIONS, S_IRUSR | S_IWUSR);
-    if (code == 0)
-        code = nng_stream_listener_listen(listener);
-    if (code == 0)
-        return listener;
-    nng_stream_listener_free(listener);
-    error_set(err, ST_IO, "cannot listen on %s: %s", url, nng_strerror(code));
-    return NULL;
+        code = start_listening(listener, address);
+    if (code != 0) {
+        nng_stream_listener_free(listener);
+        listener = NULL;
+        error_set(err, ST_IO, "cannot listen on %s: %s", url, nng_strerror(code));
+    }
+    free(url);
+    return listener;
 }
 
 struct frame *wire_pack(const ProtobufCMessage *message) {
     size_t size = protobuf_c_message_get_packed_size(message);
     uint32_t length = htole32((uint32_t)size);
-    struct frame *frame = malloc(sizeof *frame + sizeof length + size);
+    struct frame *frame = malloc(sizeof *frame + WIRE_LENGTH_BYTES + size);
     if (!frame)
         return NULL;
     frame->next = NULL;
-    frame->size = sizeof length + size;
-    memcpy(frame->bytes, &length, sizeof length);
-    protobuf_c_message_pack(message, frame->bytes + sizeof length);
+    frame->size = WIRE_LENGTH_BYTES + size;
+    memcpy(frame->bytes, &length, WIRE_LENGTH_BYTES);
+    protobuf_c_message_pack(message, frame->bytes + WIRE_LENGTH_BYTES);
     return frame;
 }
 
-void wire_init(struct wire *w, nng_duration timeout) {
-    *w = (struct wire){.timeout = timeout};
+struct wire *wire_new(uint64_t deadline_ns) {
+    struct wire *w = xcalloc(1, sizeof *w);
+    w->deadline_ns = deadline_ns;
     if (nng_aio_alloc(&w->in, NULL, NULL) != 0 || nng_aio_alloc(&w->out, NULL, NULL) != 0) {
         log_error("out of memory");
         abort();
     }
+    return w;
 }
 
 void wire_interrupt(struct wire *w) {
@@ -103,30 +84,42 @@ void wire_interrupt(struct wire *w) {
     nng_aio_stop(w->out);
 }
 
-void wire_hang_up(struct wire *w) {
-    if (!w->stream)
+void wire_free(struct wire *w) {
+    if (!w)
         return;
-    nng_stream_close(w->stream);
-    nng_stream_free(w->stream);
-    w->stream = NULL;
-}
-
-void wire_fini(struct wire *w) {
-    wire_hang_up(w);
+    if (w->stream) {
+        nng_stream_close(w->stream);
+        nng_stream_free(w->stream);
+    }
+    tls_free(w->tls);
     nng_aio_free(w->in);
     nng_aio_free(w->out);
+    free(w);
+}
+
+/* False once the deadline has passed. */
+static bool set_timeout(const struct wire *w, nng_aio *aio) {
+    if (w->deadline_ns == WIRE_NO_DEADLINE) {
+        nng_aio_set_timeout(aio, NNG_DURATION_INFINITE);
+        return true;
+    }
+    uint64_t now = clock_ns(), left = w->deadline_ns - MIN(now, w->deadline_ns);
+    nng_aio_set_timeout(aio, (nng_duration)(left / NS_PER_MS + 1));
+    return left > 0;
 }
 
 static int await_stream(struct wire *w) {
     nng_aio_wait(w->in);
     int code = nng_aio_result(w->in);
-    if (code == 0)
+    if (code == 0) {
         w->stream = nng_aio_get_output(w->in, 0);
+        nng_stream_set_bool(w->stream, NNG_OPT_TCP_NODELAY, true); /* a local socket has none */
+    }
     return code;
 }
 
 enum status wire_accept(struct wire *w, nng_stream_listener *listener, struct error *err) {
-    nng_aio_set_timeout(w->in, NNG_DURATION_INFINITE);
+    set_timeout(w, w->in);
     nng_stream_listener_accept(listener, w->in);
     int code = await_stream(w);
     if (code != 0)
@@ -134,40 +127,62 @@ enum status wire_accept(struct wire *w, nng_stream_listener *listener, struct er
     return ST_OK;
 }
 
-enum status wire_dial(struct wire *w, const char *url, struct error *err) {
-    TRY(check_url(url, 0, err));
+enum status wire_dial(struct wire *w, const struct address *address, struct error *err) {
+    char *url = nng_url_of(*address);
     nng_stream_dialer *dialer;
     int code = nng_stream_dialer_alloc(&dialer, url);
+    free(url);
     if (code == 0) {
-        nng_aio_set_timeout(w->in, WIRE_JOIN_TIMEOUT_MS);
+        set_timeout(w, w->in);
         nng_stream_dialer_dial(dialer, w->in);
         code = await_stream(w);
         nng_stream_dialer_free(dialer);
     }
+    return code == 0 ? ST_OK : error_set(err, ST_UNAVAILABLE, "%s", nng_strerror(code));
+}
+
+/* Reads or writes some of the bytes, by which of its two operations it is given. */
+static enum status transfer(struct wire *w, nng_aio *aio, void *data, size_t *size,
+                            struct error *err) {
+    int code = NNG_ETIMEDOUT;
+    if (set_timeout(w, aio)) {
+        nng_aio_set_iov(aio, 1, &(nng_iov){data, *size});
+        (aio == w->in ? nng_stream_recv : nng_stream_send)(w->stream, aio);
+        nng_aio_wait(aio);
+        code = nng_aio_result(aio);
+    }
+    *size = nng_aio_count(aio);
     if (code != 0)
-        return error_set(err, ST_UNAVAILABLE, "cannot reach %s: %s", url, nng_strerror(code));
+        return error_set(err, ST_UNAVAILABLE,
+                         code == NNG_ETIMEDOUT ? "the peer is silent" : "the connection was lost");
     return ST_OK;
 }
 
-/* Reads or writes all the bytes, by which of its two operations it is given. */
-static enum status transfer(struct wire *w, nng_aio *aio, void *data, size_t size,
-                            struct error *err) {
-    nng_aio_set_timeout(aio, w->timeout);
-    for (size_t done = 0; done < size; done += nng_aio_count(aio)) {
-        nng_aio_set_iov(aio, 1, &(nng_iov){(char *)data + done, size - done});
-        (aio == w->in ? nng_stream_recv : nng_stream_send)(w->stream, aio);
-        nng_aio_wait(aio);
-        int code = nng_aio_result(aio);
-        if (code != 0)
-            return error_set(err, ST_UNAVAILABLE,
-                             code == NNG_ETIMEDOUT ? "the peer is silent"
-                                                   : "the connection was lost");
+static enum status read_some(void *context, void *data, size_t *size, struct error *err) {
+    struct wire *w = context;
+    TRY(transfer(w, w->in, data, size, err));
+    w->heard = true;
+    return ST_OK;
+}
+
+static enum status write_all(void *context, const void *data, size_t size, struct error *err) {
+    struct wire *w = context;
+    for (size_t done = 0, n; done < size; done += n) {
+        n = size - done;
+        TRY(transfer(w, w->out, (char *)data + done, &n, err));
     }
     return ST_OK;
 }
 
+enum status wire_start_tls(struct wire *w, SSL_CTX *settings, const char *host, struct error *err) {
+    struct tls_stream stream = {read_some, write_all, w};
+    w->tls = tls_start(settings, host, stream, w->binding, err);
+    return w->tls ? ST_OK : err->code;
+}
+
 enum status wire_write(struct wire *w, const struct frame *frame, struct error *err) {
-    return transfer(w, w->out, (void *)frame->bytes, frame->size, err);
+    return w->tls ? tls_write_all(w->tls, frame->bytes, frame->size, err)
+                  : write_all(w, frame->bytes, frame->size, err);
 }
 
 enum status wire_send(struct wire *w, const ProtobufCMessage *message, struct error *err) {
@@ -178,10 +193,19 @@ enum status wire_send(struct wire *w, const ProtobufCMessage *message, struct er
     return status;
 }
 
+static enum status read_all(struct wire *w, void *data, size_t size, struct error *err) {
+    for (size_t done = 0, n; done < size; done += n) {
+        n = size - done;
+        TRY(w->tls ? tls_read_some(w->tls, (char *)data + done, &n, err)
+                   : read_some(w, (char *)data + done, &n, err));
+    }
+    return ST_OK;
+}
+
 void *wire_receive(struct wire *w, const ProtobufCMessageDescriptor *type, size_t max_bytes,
                    struct error *err) {
     uint32_t length = 0;
-    if (transfer(w, w->in, &length, sizeof length, err) != ST_OK)
+    if (read_all(w, &length, WIRE_LENGTH_BYTES, err) != ST_OK)
         return NULL;
     size_t size = le32toh(length);
     if (size > max_bytes) {
@@ -193,9 +217,27 @@ void *wire_receive(struct wire *w, const ProtobufCMessageDescriptor *type, size_
     void *message = NULL;
     if (!bytes)
         error_set(err, ST_NO_MEMORY, "no memory for a message");
-    else if (transfer(w, w->in, bytes, size, err) == ST_OK &&
+    else if (read_all(w, bytes, size, err) == ST_OK &&
              !(message = protobuf_c_message_unpack(type, NULL, size, bytes)))
         error_set(err, ST_INVALID, "a message could not be unpacked");
     free(bytes);
     return message;
+}
+
+void wire_linger(struct wire *w) {
+    char dropped[LINGER_BYTES];
+    struct error err;
+    for (size_t left = sizeof dropped, n = left; left && read_some(w, dropped, &n, &err) == ST_OK;)
+        n = left -= n;
+}
+
+char *wire_peer(const struct wire *w) {
+    nng_sockaddr peer = {0};
+    char text[INET6_ADDRSTRLEN] = "this machine";
+    nng_stream_get_addr(w->stream, NNG_OPT_REMADDR, &peer);
+    if (peer.s_family == NNG_AF_INET)
+        inet_ntop(AF_INET, &peer.s_in.sa_addr, text, sizeof text);
+    else if (peer.s_family == NNG_AF_INET6)
+        inet_ntop(AF_INET6, peer.s_in6.sa_addr, text, sizeof text);
+    return xstrdup(text);
 }

@@ -57,11 +57,12 @@ static void report(struct engine *e) {
     bool news = load.running != last->running || load.waiting != last->waiting ||
                 load.steps != last->steps ||
                 (load.kv_pages_used != last->kv_pages_used && !sched_in_flight(e->sched));
-    if (!outbox_flush(e->outbox, &load)) {
-        if (!news)
-            return;
+    if (outbox_flush(e->outbox, &load))
+        member_note_load(e->member, &load);
+    else if (news)
         member_send_load(e->member, &load);
-    }
+    else
+        return;
     e->reported = load;
 }
 
@@ -70,8 +71,7 @@ static void take_message(struct engine *e, struct link *link, Pb__Message *messa
     case PB__MESSAGE__BODY_SUBMIT:
         log_info("request %s: %zu tokens, %zu tiles", message->submit->trace_id,
                  message->submit->n_tokens, message->submit->n_spans);
-        if (member_draining(e->member))
-            sched_drain(e->sched);
+        sched_drain(e->sched, member_draining(e->member));
         sched_submit(e->sched, link, message->submit, clock_ns());
         break;
     case PB__MESSAGE__BODY_ROWS:
@@ -91,9 +91,7 @@ static void take_message(struct engine *e, struct link *link, Pb__Message *messa
 static void take_event(struct engine *e, struct link_event *event) {
     if (event->kind == LINK_MESSAGE) {
         take_message(e, event->link, event->message);
-    } else if (event->kind == LINK_OPENED) {
-        member_send_load(e->member, &e->reported);
-    } else {
+    } else if (event->kind == LINK_CLOSED) {
         sched_cancel_link(e->sched, event->link);
         report(e); /* the outbox must not outlive the link */
     }
@@ -114,6 +112,7 @@ static enum status catch_up(struct engine *e, uint64_t wake, struct error *err) 
     while (sched_in_flight(e->sched) && runner_ready(e->runner)) {
         struct step_result result;
         TRY(runner_collect(e->runner, &result, err));
+        member_note_progress(e->member);
         sched_commit(e->sched, &result, clock_ns());
         report(e);
     }
@@ -127,7 +126,7 @@ static enum status serve(struct engine *e, struct error *err) {
         report(e); /* first, because a CPU stays in the launch for the whole step */
         if (step)
             runner_launch(e->runner, step);
-        else if (member_draining(e->member) && e->reported.running + e->reported.waiting == 0)
+        else if (member_leaving(e->member) && e->reported.running + e->reported.waiting == 0)
             return ST_OK;
         TRY(catch_up(e, step ? 0 : wake, err));
     }
@@ -138,6 +137,7 @@ enum status engine_run(struct runner *runner, struct member *member,
     struct sched_config config = {.model = *runner_info(runner),
                                   .row_bytes = (uint64_t)options->max_embedding_bytes,
                                   .max_queued = (uint32_t)options->max_queued_seqs,
+                                  .max_queued_bytes = (uint64_t)options->max_queued_bytes,
                                   .stall_ns = (uint64_t)(options->stall_timeout * 1e9)};
     struct engine e = {.runner = runner,
                        .member = member,

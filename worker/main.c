@@ -10,11 +10,16 @@
 struct options {
     struct common_options common;
     struct device_options device;
+    struct member_options member;
     struct worker_options worker;
 };
 
+static uint32_t progress_of(const void *runner) {
+    return runner_progress(runner);
+}
+
 static enum status join_and_serve(const struct options *o, const struct checkpoint *ckpt,
-                                  struct runner *runner, struct error *err) {
+                                  struct runner *runner, struct member *member, struct error *err) {
     const struct runner_info *info = runner_info(runner);
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = PB__ROLE__ROLE_WORKER;
@@ -27,10 +32,8 @@ static enum status join_and_serve(const struct options *o, const struct checkpoi
     hello.max_num_seqs = info->max_seqs;
     hello.kv_pages = info->kv_pages;
     hello.vocab_size = info->vocab_size;
-    struct member *member = member_start(o->common.router, &hello, err);
-    if (!member)
-        return err->code;
-    return member_leave(member, engine_run(runner, member, &o->worker, err), err);
+    member_join(member, &hello, progress_of, runner);
+    return engine_run(runner, member, &o->worker, err);
 }
 
 static enum status run(const struct options *o, const struct group *group, struct error *err) {
@@ -39,8 +42,9 @@ static enum status run(const struct options *o, const struct group *group, struc
         return error_set(err, ST_INVALID, "name a model (see --help)");
     if (w->logits_dir && access(w->logits_dir, W_OK | X_OK) != 0)
         return error_set(err, ST_INVALID, "--logits-dir %s: %s", w->logits_dir, strerror(errno));
-    if (group->rank == 0)
-        TRY(member_prepare(o->common.router, err));
+    struct member *member = NULL;
+    if (group->rank == 0 && !(member = member_open(&o->common, &o->member, err)))
+        return err->code;
 
     struct runner_config config = {.max_model_len = (uint32_t)w->max_model_len,
                                    .max_seqs = (uint32_t)w->max_num_seqs,
@@ -52,11 +56,13 @@ static enum status run(const struct options *o, const struct group *group, struc
                                    .keep_logits = w->logits_dir != NULL,
                                    .group = group};
     struct checkpoint ckpt;
-    TRY(checkpoint_open(&ckpt, o->common.model, o->common.revision, err));
+    if (checkpoint_open(&ckpt, o->common.model, o->common.revision, err) != ST_OK)
+        return member_leave(member, err->code, err);
     struct runner *runner = runner_open(&ckpt, &o->device, &config, err);
     enum status status = !runner       ? err->code
                          : group->rank ? runner_follow(runner, err)
-                                       : join_and_serve(o, &ckpt, runner, err);
+                                       : join_and_serve(o, &ckpt, runner, member, err);
+    status = member_leave(member, status, err);
     runner_close(runner);
     checkpoint_close(&ckpt);
     return status;
@@ -65,6 +71,8 @@ static enum status run(const struct options *o, const struct group *group, struc
 int main(int argc, char **argv) {
     struct options o = {0};
     const struct flag_group groups[] = {{"Cluster", common_flags, &o.common},
+                                        {"Member", member_flags, &o.member},
+                                        {"Admin", admin_flags, &o.member},
                                         {"Device", device_flags, &o.device},
                                         {"Worker", worker_flags, &o.worker}};
     flags_parse_or_exit(&(struct command){.name = "tessera-worker",

@@ -11,11 +11,14 @@ enum { SPANS_PER_MESSAGE = 256, MAX_GRACE_DOUBLINGS = 8 };
 /* Takes one span from whoever needs it last: paused sequences, then ranks up to the asker's own.
  * Without this, rows of sequences that cannot run could fill the budget for ever. */
 static bool reclaim_span(struct sched *s, size_t asker) {
-    for (size_t rank = s->n_seqs; rank-- > 0;)
-        if (s->seqs[rank]->paused && spans_drop_last(&s->seqs[rank]->spans))
+    const struct row_budget *budget = s->seqs[asker]->spans.budget;
+    for (size_t rank = s->n_seqs; rank-- > 0;) {
+        struct spans *spans = &s->seqs[rank]->spans;
+        if (spans->budget == budget && s->seqs[rank]->paused && spans_drop_last(spans))
             return true;
+    }
     for (size_t rank = s->n_seqs; rank-- > asker;)
-        if (spans_drop_last(&s->seqs[rank]->spans))
+        if (s->seqs[rank]->spans.budget == budget && spans_drop_last(&s->seqs[rank]->spans))
             return true;
     return false;
 }
@@ -57,8 +60,12 @@ static bool ask_for(struct sched *s, size_t rank, uint64_t now) {
 
 void planner_ask_for_rows(struct sched *s, uint64_t now) {
     for (size_t rank = 0; rank < s->n_seqs; rank++)
-        if (!s->seqs[rank]->paused && !ask_for(s, rank, now))
-            return;
+        s->seqs[rank]->spans.budget->spent = false;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        struct row_budget *budget = s->seqs[rank]->spans.budget;
+        if (!s->seqs[rank]->paused && !budget->spent)
+            budget->spent = !ask_for(s, rank, now);
+    }
 }
 
 /* ---- Pages and tokens ---- */
@@ -166,6 +173,25 @@ static bool is_decoding(const struct seq *seq) {
     return seq->kv.resident && seq_length(seq) - seq->n_cached == 1 && seq_runnable(seq);
 }
 
+/* Ranks [first, end), which have one priority: their decodes, and then their prompts. */
+static void fill_from(struct plan *p, size_t first, size_t end, uint64_t *wake) {
+    struct sched *s = p->s;
+    /* Decodes leave a token for the first in rank, if that one is not among them. */
+    uint32_t kept = first <= p->first_runnable && !is_decoding(s->seqs[p->first_runnable]);
+    for (size_t rank = first; rank < end && p->tokens_left > kept; rank++)
+        if (is_decoding(s->seqs[rank]))
+            give_tokens(p, rank, 1);
+
+    for (size_t rank = first; rank < end && p->tokens_left > 0; rank++) {
+        const struct seq *seq = s->seqs[rank];
+        uint32_t runnable = seq_runnable(seq);
+        if (is_stalled(seq) && grace_end(seq) > p->now)
+            *wake = MIN(*wake, grace_end(seq));
+        if (runnable && !seq->n_planned && (seq->kv.resident || admit(p, rank)))
+            give_tokens(p, rank, MIN(runnable, p->tokens_left));
+    }
+}
+
 void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
     struct plan p = {
         .s = s, .now = now, .tokens_left = s->config.model.max_batched_tokens, .admitting = true};
@@ -173,19 +199,9 @@ void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
         p.first_runnable++;
     if (p.first_runnable == s->n_seqs)
         return;
-
-    /* Decodes leave a token for the first in rank, if that one is not among them. */
-    uint32_t kept = !is_decoding(s->seqs[p.first_runnable]);
-    for (size_t rank = 0; rank < s->n_seqs && p.tokens_left > kept; rank++)
-        if (is_decoding(s->seqs[rank]))
-            give_tokens(&p, rank, 1);
-
-    for (size_t rank = 0; rank < s->n_seqs && p.tokens_left > 0; rank++) {
-        const struct seq *seq = s->seqs[rank];
-        uint32_t runnable = seq_runnable(seq);
-        if (is_stalled(seq) && grace_end(seq) > now)
-            *wake = MIN(*wake, grace_end(seq));
-        if (runnable && !seq->n_planned && (seq->kv.resident || admit(&p, rank)))
-            give_tokens(&p, rank, MIN(runnable, p.tokens_left));
+    for (size_t first = 0, end = 0; first < s->n_seqs && p.tokens_left > 0; first = end) {
+        while (end < s->n_seqs && s->seqs[end]->priority == s->seqs[first]->priority)
+            end++;
+        fill_from(&p, first, end, wake);
     }
 }

@@ -17,7 +17,6 @@ struct sched *sched_new(const struct sched_config *config, const struct sched_si
     *s = (struct sched){
         .config = *config,
         .sink = *sink,
-        .row_budget = {.limit = config->row_bytes / (model->hidden * sizeof(float))},
         .totals = PB__LOAD__INIT,
         .seqs = xcalloc((size_t)model->max_seqs + config->max_queued, sizeof(struct seq *)),
         .step_seqs = xcalloc(model->max_seqs, sizeof *s->step_seqs),
@@ -79,24 +78,67 @@ static void give_up(struct sched *s, struct seq *seq, Pb__Finish finish, const c
     forget(s, seq);
 }
 
+static struct row_budget *budget_of(const struct sched *s, const struct link *link) {
+    for (size_t rank = 0; rank < s->n_seqs; rank++)
+        if (s->seqs[rank]->id.link == link)
+            return s->seqs[rank]->spans.budget;
+    struct row_budget *budget = xcalloc(1, sizeof *budget);
+    budget->limit = s->config.row_bytes / (s->config.model.hidden * sizeof(float));
+    return budget;
+}
+
+static bool gives_way(const struct seq *seq, const struct seq *newcomer) {
+    return !seq->kv.resident && !seq->n_pending && seq->priority > newcomer->priority;
+}
+
+/* The limit that keeps a newcomer out of the queue, or NULL. */
+static const char *queue_limit(const struct sched *s, const struct seq *newcomer,
+                               bool after_refusing) {
+    uint64_t count = 0, bytes = newcomer->bytes;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        const struct seq *seq = s->seqs[rank];
+        if (!seq->kv.resident && !(after_refusing && gives_way(seq, newcomer))) {
+            count++;
+            bytes += seq->bytes;
+        }
+    }
+    if (count >= s->config.max_queued)
+        return "--max-queued-seqs are waiting";
+    return count && bytes > s->config.max_queued_bytes ? "--max-queued-bytes are waiting" : NULL;
+}
+
+/* Later priorities give up their places, so that a queue full of them keeps nobody out. */
+static void enqueue(struct sched *s, struct seq *seq) {
+    const char *limit = queue_limit(s, seq, true);
+    if (limit) {
+        send_ending(s, &seq->id, PB__FINISH__FINISH_REFUSED, limit);
+        seq_free(seq, &s->kv);
+        return;
+    }
+    for (size_t rank = s->n_seqs; (limit = queue_limit(s, seq, false));) {
+        while (!gives_way(s->seqs[--rank], seq))
+            continue;
+        give_up(s, s->seqs[rank], PB__FINISH__FINISH_REFUSED, limit);
+    }
+    size_t rank = s->n_seqs++;
+    for (; rank > 0 && s->seqs[rank - 1]->priority > seq->priority; rank--)
+        s->seqs[rank] = s->seqs[rank - 1];
+    s->seqs[rank] = seq;
+}
+
 void sched_submit(struct sched *s, struct link *link, const Pb__Submit *submit, uint64_t now) {
     if (find(s, link, submit->key))
         return;
     struct error err;
     struct seq_id id = seq_identify(link, submit);
-    size_t queued = s->n_seqs - (s->kv.slots.size - s->kv.slots.n_free);
     if (seq_check(submit, &s->config.model, &err) != ST_OK) {
         send_ending(s, &id, PB__FINISH__FINISH_INVALID, err.text);
-    } else if (s->draining || queued >= s->config.max_queued) {
-        send_ending(s, &id, PB__FINISH__FINISH_REFUSED,
-                    s->draining ? "the worker is draining" : "--max-queued-seqs are waiting");
+    } else if (s->draining) {
+        send_ending(s, &id, PB__FINISH__FINISH_REFUSED, "the worker is draining");
     } else {
-        struct seq *seq = seq_new(link, submit, &s->config.model, &s->kv, &s->row_budget);
+        struct seq *seq = seq_new(link, submit, &s->config.model, &s->kv, budget_of(s, link));
         seq->arrived_at = seq->waiting_since = now;
-        size_t rank = s->n_seqs++;
-        for (; rank > 0 && s->seqs[rank - 1]->priority > seq->priority; rank--)
-            s->seqs[rank] = s->seqs[rank - 1];
-        s->seqs[rank] = seq;
+        enqueue(s, seq);
     }
 }
 
@@ -130,8 +172,8 @@ void sched_cancel_link(struct sched *s, const struct link *link) {
             forget(s, s->seqs[rank]);
 }
 
-void sched_drain(struct sched *s) {
-    s->draining = true;
+void sched_drain(struct sched *s, bool draining) {
+    s->draining = draining;
 }
 
 /* ---- Launching ---- */
@@ -275,6 +317,7 @@ void sched_commit(struct sched *s, const struct step_result *result, uint64_t no
 
     pace_record(&s->pace, done.n_tokens, now - done.started_at);
     s->totals.steps++;
+    s->totals.done += done.n_tokens;
     s->totals.busy_us += (now - done.started_at) / NS_PER_US;
     s->totals.expert_blocks += result->expert_blocks;
     s->totals.experts_touched += result->experts_touched;
@@ -291,8 +334,12 @@ uint32_t sched_in_flight(const struct sched *s) {
 
 Pb__Load sched_load(const struct sched *s) {
     Pb__Load load = s->totals;
-    for (size_t rank = 0; rank < s->n_seqs; rank++)
-        load.running += s->seqs[rank]->kv.resident || s->seqs[rank]->n_pending;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        const struct seq *seq = s->seqs[rank];
+        load.running += seq->kv.resident || seq->n_pending;
+        uint32_t left = seq_length(seq) - seq->n_cached;
+        load.backlog += left > 1 ? left : 0; /* one is a decode */
+    }
     load.waiting = (uint32_t)s->n_seqs - load.running;
     load.kv_pages_used = s->kv.pages.size - s->kv.pages.n_free;
     return load;

@@ -9,9 +9,10 @@
 
 struct sched_config {
     struct runner_info model;
-    uint64_t row_bytes;  /* of embeddings held or asked for, counted as float32 */
+    uint64_t row_bytes;  /* of embeddings held or asked for from one link, counted as float32 */
     uint32_t max_queued; /* sequences without a slot */
-    uint64_t stall_ns;   /* the longest wait for rows or for a reader */
+    uint64_t max_queued_bytes; /* of those; a larger one waits alone */
+    uint64_t stall_ns;         /* the longest wait for rows or for a reader */
 };
 
 /* What the routers must be told. The arguments last only for the call, which must not come back
@@ -38,8 +39,8 @@ void sched_rows(struct sched *s, struct link *link, Pb__Rows *rows, uint64_t now
 void sched_pause(struct sched *s, struct link *link, const Pb__Pause *pause, uint64_t now);
 void sched_cancel(struct sched *s, struct link *link, const Pb__Key *key);
 void sched_cancel_link(struct sched *s, const struct link *link);
-/* Refuses every Submit from now on. */
-void sched_drain(struct sched *s);
+/* While it drains, it refuses every Submit. */
+void sched_drain(struct sched *s, bool draining);
 
 /* Ends what has waited too long, asks for rows, and returns the step to launch now, which is
  * valid until the next call here. NULL if there is none: call again after any other call, or at

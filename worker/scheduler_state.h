@@ -16,7 +16,6 @@ struct sched {
     struct sched_config config;
     struct sched_sink sink;
     struct kv_ledger kv;
-    struct row_budget row_budget;
     struct pace pace;
     Pb__Load totals;
     bool draining;

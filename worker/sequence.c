@@ -138,6 +138,11 @@ struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct ru
     copy_biases(seq, s);
     spans_init(&seq->spans, submit, budget);
     kv_holding_init(kv, &seq->kv, seq->max_len);
+    seq->bytes = sizeof *seq + seq->max_len * sizeof *seq->tokens +
+                 submit->n_positions * sizeof *submit->positions +
+                 (seq->n_biases + seq->n_early_biases) * sizeof *seq->biases +
+                 seq->spans.count * sizeof *seq->spans.items +
+                 sizeof(uint32_t) * kv->layout.n_groups * CEIL_DIV(seq->max_len, KV_PAGE_TOKENS);
     return seq;
 }
 

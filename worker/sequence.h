@@ -39,6 +39,7 @@ struct seq {
 
     struct spans spans;
     struct kv_holding kv;
+    size_t bytes; /* of host memory, rows aside */
     bool paused, answered;
     uint32_t preemptions;
     uint64_t arrived_at, started_at; /* the second is 0 before its first step */

@@ -30,6 +30,7 @@ void spans_init(struct spans *s, const Pb__Submit *submit, struct row_budget *bu
     *s = (struct spans){.items = xcalloc(submit->n_spans, sizeof *s->items),
                         .count = (uint32_t)submit->n_spans,
                         .budget = budget};
+    budget->users++;
     for (uint32_t i = 0; i < s->count; i++)
         s->items[i] =
             (struct span){.start = submit->spans[i]->start, .rows = submit->spans[i]->rows};
@@ -52,6 +53,8 @@ void spans_fini(struct spans *s) {
     for (uint32_t i = 0; i < s->count; i++)
         release(s, &s->items[i]);
     free(s->items);
+    if (--s->budget->users == 0)
+        free(s->budget);
 }
 
 bool spans_can_hold(const struct spans *s, uint32_t index) {

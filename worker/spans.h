@@ -8,9 +8,12 @@
 #include "proto/tessera.pb-c.h"
 #include "worker/step.h"
 
-/* Shared by all sequences, and counted in rows. */
+/* Shared by the sequences of one link, so that a router which sends no rows holds up no other.
+ * Counted in rows. */
 struct row_budget {
     uint64_t limit, used;
+    uint32_t users;
+    bool spent; /* the planner's: an earlier sequence is waiting for room */
 };
 
 struct piece;
@@ -32,6 +35,7 @@ struct spans {
 
 /* ST_INVALID unless the spans are in order, apart and inside the prompt. */
 enum status spans_check(const Pb__Submit *submit, struct error *err);
+/* Shares the budget, which the last spans_fini frees. */
 void spans_init(struct spans *s, const Pb__Submit *submit, struct row_budget *budget);
 void spans_fini(struct spans *s);
 

@@ -79,9 +79,12 @@ static uint8_t shade(uint64_t batch, uint32_t tile) {
     return (uint8_t)(batch * MAX_TILES + tile);
 }
 
+static int32_t priority; /* of the batches sent from now on */
+
 static void send_tiles(uint64_t id, Pb__Tile **tiles, uint32_t n_tiles) {
     Pb__EncodeBatch batch = PB__ENCODE_BATCH__INIT;
     batch.batch = id;
+    batch.priority = priority;
     batch.n_tiles = n_tiles;
     batch.tiles = tiles;
     stage_send(LINK_MESSAGE_OF(ENCODE_BATCH, encode_batch, &batch));
@@ -116,6 +119,7 @@ static void expect_failure(uint64_t id, const char *cause) {
     const Pb__EncodeFailed *failed = stage_receive(PB__MESSAGE__BODY_ENCODE_FAILED)->encode_failed;
     assert_int_equal(failed->batch, id);
     assert_non_null(strstr(failed->reason, cause));
+    assert_int_equal(failed->refused, strstr(cause, "already has") || strstr(cause, "cancelled"));
 }
 
 static void two_batches_run_at_once_and_a_bad_one_fails_alone(void **state) {
@@ -160,6 +164,53 @@ static void the_queue_is_bounded_and_goes_with_its_link(void **state) {
     stage_close(ST_DEVICE, "the card is gone");
 }
 
+static void an_earlier_priority_goes_first_and_takes_the_last_place(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_ENCODER, run_service);
+    priority = 1;
+    for (uint32_t id = 1; id <= 16; id++)
+        send_batch(id, 1, 1, 3);
+    stage_await_launches(2);
+    priority = 0;
+    send_batch(17, 1, 1, 3);
+    expect_failure(16, "already has 16 batches");
+    stage.finished = 16;
+    for (uint32_t place = 1; place <= 16; place++)
+        expect_rows(place < 3 ? place : place == 3 ? 17 : place - 1, 1);
+    stage_drain();
+    stage_close(ST_OK, "drained");
+}
+
+static void send_cancel(uint64_t id) {
+    Pb__CancelBatch cancel = PB__CANCEL_BATCH__INIT;
+    cancel.batch = id;
+    stage_send(LINK_MESSAGE_OF(CANCEL_BATCH, cancel_batch, &cancel));
+}
+
+static void a_cancelled_batch_ends_once_and_as_soon_as_it_can(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_ENCODER, run_service);
+    uint8_t pixels[3 * (MAX_PATCHES + 1)] = {0};
+    Pb__Tile large = PB__TILE__INIT, *list = &large;
+    large.width = MAX_PATCHES + 1;
+    large.height = 1;
+    large.pixels = (ProtobufCBinaryData){sizeof pixels, pixels};
+    send_tiles(1, &list, 1);
+    stage_await_launches(1);
+    send_batch(2, 1, 1, 3);
+    stage_await_launches(2);
+    send_batch(3, 1, 1, 3);
+    for (uint32_t id = 0; id <= 3; id++)
+        send_cancel(id);
+    expect_failure(3, "cancelled");
+    stage.finished = 2;
+    expect_failure(1, "cancelled");
+    expect_rows(2, 1);
+    stage_drain();
+    stage_close(ST_OK, "drained");
+    assert_int_equal(stage.launched, 2);
+}
+
 static void a_huge_tile_lets_batches_pass_and_comes_back_in_pieces(void **state) {
     (void)state;
     stage_open(PB__ROLE__ROLE_ENCODER, run_service);
@@ -195,6 +246,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_batches_run_at_once_and_a_bad_one_fails_alone),
         cmocka_unit_test(a_huge_tile_lets_batches_pass_and_comes_back_in_pieces),
+        cmocka_unit_test(an_earlier_priority_goes_first_and_takes_the_last_place),
+        cmocka_unit_test(a_cancelled_batch_ends_once_and_as_soon_as_it_can),
         cmocka_unit_test(the_queue_is_bounded_and_goes_with_its_link),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,4 @@
-/* Both ends of the link over real sockets in a temporary folder. */
+/* Both ends of the link over real sockets, in a temporary folder and on the loopback address. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -17,12 +17,14 @@
 #include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "proto/handshake.h"
 #include "proto/listener.h"
 #include "proto/member.h"
-#include "proto/wire.h"
 
 #define PATIENCE (20 * NS_PER_S)
 #define assert_contains(text, part) assert_non_null(strstr(text, part))
+
+#define SECRET "a secret of some length"
 
 struct world {
     char dir[32], *url;
@@ -30,7 +32,7 @@ struct world {
     struct listener *listener;
     struct member *member;
     struct link *to_member, *to_router;
-    struct wire raw[LANE_COUNT]; /* a member played by hand */
+    struct wire *raw[LANE_COUNT]; /* a member played by hand */
     struct error err;
 };
 
@@ -45,13 +47,16 @@ static void post(void *context, struct link_event *event) {
 }
 
 static struct listener *listen_at(struct world *w, const char *url, double heartbeat_timeout) {
-    return listener_open(&(struct listener_config){url, heartbeat_timeout, admit, post, w, {0}},
-                         &w->err);
+    return listener_open(
+        &(struct listener_config){url, heartbeat_timeout, admit, post, w, {.secret = SECRET}},
+        &w->err);
 }
 
 static void start_router(struct world *w, double heartbeat_timeout) {
     w->listener = listen_at(w, w->url, heartbeat_timeout);
     assert_non_null(w->listener);
+    free(w->url);
+    w->url = xstrdup(listener_url(w->listener));
 }
 
 static void start_member(struct world *w, char *fingerprint) {
@@ -59,8 +64,10 @@ static void start_member(struct world *w, char *fingerprint) {
     hello.role = PB__ROLE__ROLE_WORKER;
     hello.id = "w0";
     hello.fingerprint = fingerprint;
-    w->member = member_start(w->url, &hello, &w->err);
+    w->member = member_open(&(struct common_options){.router = w->url, .join.secret = SECRET},
+                            &(struct member_options){.drain_timeout = 600}, &w->err);
     assert_non_null(w->member);
+    member_join(w->member, &hello, NULL, NULL);
 }
 
 static enum status stop_member(struct world *w) {
@@ -94,9 +101,19 @@ static void assert_reason(struct link_event *closed, const char *part) {
     link_event_free(closed);
 }
 
+static Pb__Holder expect_load(struct world *w, uint64_t steps) {
+    struct link_event *event = router_gets(w, LINK_MESSAGE);
+    assert_int_equal(event->message->body_case, PB__MESSAGE__BODY_LOAD);
+    assert_int_equal(event->message->load->steps, steps);
+    Pb__Holder hold = event->message->load->hold;
+    link_event_free(event);
+    return hold;
+}
+
 static void await_link(struct world *w) {
     w->to_member = link_of(router_gets(w, LINK_OPENED));
     w->to_router = link_of(member_gets(w, LINK_OPENED));
+    expect_load(w, 0);
 }
 
 static void connect_both(struct world *w, double heartbeat_timeout) {
@@ -105,16 +122,33 @@ static void connect_both(struct world *w, double heartbeat_timeout) {
     await_link(w);
 }
 
-static Pb__Welcome *raw_hello(struct world *w, const Pb__Hello *hello) {
-    struct wire *wire = &w->raw[LANE_CONTROL];
-    wire_hang_up(wire);
-    assert_int_equal(wire_dial(wire, w->url, &w->err), ST_OK);
-    assert_int_equal(wire_send(wire, &hello->base, &w->err), ST_OK);
-    Pb__Welcome *welcome =
-        wire_receive(wire, &pb__welcome__descriptor, WIRE_MAX_JOIN_BYTES, &w->err);
-    assert_non_null(welcome);
-    wire_hang_up(wire);
-    return welcome;
+static void raw_hang_up(struct world *w, enum lane lane) {
+    wire_free(w->raw[lane]);
+    w->raw[lane] = NULL;
+}
+
+static const struct address *router_address(struct world *w) {
+    static struct addresses parsed;
+    assert_int_equal(addresses_parse(w->url, false, &parsed, &w->err), ST_OK);
+    return parsed.items;
+}
+
+static struct wire *raw_dial(struct world *w) {
+    struct wire *wire = wire_new(clock_ns() + PATIENCE);
+    assert_int_equal(wire_dial(wire, router_address(w), &w->err), ST_OK);
+    return wire;
+}
+
+/* NULL if it is refused. */
+static Pb__Welcome *raw_hello(struct world *w, enum lane lane, const Pb__Hello *hello) {
+    static const struct credentials credentials = {SECRET, sizeof SECRET - 1, NULL};
+    raw_hang_up(w, lane);
+    w->raw[lane] = raw_dial(w);
+    struct handshake h = {
+        .wire = w->raw[lane], .credentials = &credentials, .address = router_address(w)};
+    uint64_t incarnation;
+    assert_int_equal(handshake_await(&h, &incarnation, &w->err), ST_OK);
+    return handshake_ask(&h, hello, &w->err);
 }
 
 /* Claims `length` bytes and sends n. */
@@ -125,7 +159,7 @@ static void raw_write(struct world *w, enum lane lane, uint32_t length, const vo
     for (size_t i = 0; i < sizeof length; i++)
         frame->bytes[i] = (uint8_t)(length >> 8 * i);
     memcpy(frame->bytes + sizeof length, bytes, n);
-    assert_int_equal(wire_write(&w->raw[lane], frame, &w->err), ST_OK);
+    assert_int_equal(wire_write(w->raw[lane], frame, &w->err), ST_OK);
     free(frame);
 }
 
@@ -138,13 +172,13 @@ static Pb__Hello good_hello(void) {
 
 static void raw_join(struct world *w) {
     Pb__Hello hello = good_hello();
-    Pb__Welcome *welcome = raw_hello(w, &hello);
-    const char *urls[] = {welcome->control_url, welcome->bulk_url};
-    for (int lane = 0; lane < LANE_COUNT; lane++) {
-        wire_hang_up(&w->raw[lane]);
-        assert_int_equal(wire_dial(&w->raw[lane], urls[lane], &w->err), ST_OK);
-    }
-    pb__welcome__free_unpacked(welcome, NULL);
+    Pb__Welcome *first = raw_hello(w, LANE_CONTROL, &hello);
+    assert_non_null(first);
+    hello.ticket = first->ticket;
+    Pb__Welcome *second = raw_hello(w, LANE_BULK, &hello);
+    assert_non_null(second);
+    pb__welcome__free_unpacked(first, NULL);
+    pb__welcome__free_unpacked(second, NULL);
     w->to_member = link_of(router_gets(w, LINK_OPENED));
 }
 
@@ -163,13 +197,6 @@ static void send_load(struct world *w, uint64_t steps) {
     member_send_load(w->member, &load);
 }
 
-static void expect_load(struct world *w, uint64_t steps) {
-    struct link_event *event = router_gets(w, LINK_MESSAGE);
-    assert_int_equal(event->message->body_case, PB__MESSAGE__BODY_LOAD);
-    assert_int_equal(event->message->load->steps, steps);
-    link_event_free(event);
-}
-
 static int count_files(const char *path) {
     DIR *dir = opendir(path);
     int n = 0;
@@ -183,8 +210,14 @@ static int set_up(void **state) {
     snprintf(w->dir, sizeof w->dir, "/tmp/tessera-link-XXXXXX");
     w->url = xasprintf("ipc://%s/router", mkdtemp(w->dir));
     w->at_router = mailbox_new();
-    for (int lane = 0; lane < LANE_COUNT; lane++)
-        wire_init(&w->raw[lane], PATIENCE / NS_PER_MS);
+    return 0;
+}
+
+static int set_up_tcp(void **state) {
+    set_up(state);
+    struct world *w = *state;
+    free(w->url);
+    w->url = xstrdup("tcp://127.0.0.1:0");
     return 0;
 }
 
@@ -194,7 +227,7 @@ static int tear_down(void **state) {
     if (w->member)
         stop_member(w);
     for (int lane = 0; lane < LANE_COUNT; lane++)
-        wire_fini(&w->raw[lane]);
+        raw_hang_up(w, lane);
     listener_close(w->listener);
     for (struct mail *mail; (mail = mailbox_take(w->at_router, 0));)
         link_event_free((struct link_event *)mail);
@@ -286,9 +319,10 @@ static void a_bad_hello_is_refused_by_name(void **state) {
     hellos[3].protocol = PROTOCOL_NEWEST + 1; /* newer, but it speaks ours too; it never dials */
     const char *refusals[] = {"protocols", "role", "UTF-8", ""};
     for (size_t i = 0; i < COUNT_OF(hellos); i++) {
-        Pb__Welcome *welcome = raw_hello(w, &hellos[i]);
-        assert_contains(welcome->refusal, refusals[i]);
-        assert_int_equal(welcome->protocol, *refusals[i] ? 0 : PROTOCOL_NEWEST);
+        Pb__Welcome *welcome = raw_hello(w, LANE_CONTROL, &hellos[i]);
+        assert_int_equal(welcome != NULL, !*refusals[i]);
+        assert_contains(w->err.text, refusals[i]);
+        assert_true(!welcome || welcome->protocol == PROTOCOL_NEWEST);
         pb__welcome__free_unpacked(welcome, NULL);
     }
     listener_close(w->listener);
@@ -321,7 +355,7 @@ static void one_lost_lane_closes_the_link(void **state) {
     struct world *w = *state;
     start_router(w, 60);
     raw_join(w);
-    wire_hang_up(&w->raw[LANE_BULK]);
+    raw_hang_up(w, LANE_BULK);
     assert_reason(router_gets(w, LINK_CLOSED), "lost");
 }
 
@@ -334,12 +368,12 @@ static void a_peer_can_die_in_the_middle_of_large_messages(void **state) {
         raw_join(w);
         for (uint32_t i = 0; i < 3; i++)
             assert_int_equal(send_rows(w, i, data, BYTES), ST_OK);
-        Pb__Message *first = wire_receive(&w->raw[LANE_BULK], &pb__message__descriptor,
-                                          LINK_MAX_BULK_BYTES, &w->err);
+        Pb__Message *first =
+            wire_receive(w->raw[LANE_BULK], &pb__message__descriptor, LINK_MAX_BULK_BYTES, &w->err);
         assert_non_null(first);
         pb__message__free_unpacked(first, NULL);
         raw_write(w, LANE_BULK, BYTES, data, (size_t)BYTES / ROUNDS * round);
-        wire_hang_up(&w->raw[round % LANE_COUNT]);
+        raw_hang_up(w, round % LANE_COUNT);
         assert_reason(router_gets(w, LINK_CLOSED), "lost");
     }
     free(data);
@@ -383,18 +417,30 @@ static void sizes_are_limited_both_ways(void **state) {
 
 static void bad_addresses_are_refused(void **state) {
     struct world *w = *state;
-    assert_null(wire_router_url("tcp://router:7000", &w->err));
-    assert_contains(w->err.text, "no TCP");
-    assert_null(wire_router_url("ipc://relative", &w->err));
-    char *too_long = xasprintf("%s%070d", w->url, 0);
+    static const char *const cases[][2] = {
+        {"router:7000", "not tcp://"}, {"tcp://router", "not tcp://"},
+        {"tcp://:1", "not tcp://"},    {"tcp://a:65536", "not tcp://"},
+        {"tcp://a:1/", "not tcp://"},  {"tcp://::1:7", "not tcp://"},
+        {"tls://[::1", "not tcp://"},  {"tcp://a:1,", "'' is not"},
+        {"tcp://a:0", "port 0"},       {"ipc://relative", "starts with /"},
+    };
+    struct addresses parsed;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_int_equal(addresses_parse(cases[i][0], false, &parsed, &w->err), ST_INVALID);
+        assert_contains(w->err.text, cases[i][1]);
+    }
+    assert_int_equal(addresses_parse("ipc:///a, tls://[::1]:7", false, &parsed, &w->err), ST_OK);
+    assert_true(parsed.count == 2 && parsed.items[1].transport == TRANSPORT_TLS);
+    assert_true(strcmp(parsed.items[1].host, "::1") == 0 && parsed.items[1].port == 7);
+    char *too_long = xasprintf("%s%080d", w->url, 0);
     assert_null(listen_at(w, too_long, 1));
-    assert_contains(w->err.text, "at most 97 bytes");
+    assert_contains(w->err.text, "at most 107 bytes");
     free(too_long);
 
-    FILE *file = fopen(wire_path(w->url), "w");
+    FILE *file = fopen(router_address(w)->host, "w");
     assert_true(file && fclose(file) == 0);
     assert_null(listen_at(w, w->url, 1));
-    assert_int_equal(unlink(wire_path(w->url)), 0);
+    assert_int_equal(unlink(router_address(w)->host), 0);
 
     start_router(w, 30);
     assert_null(listen_at(w, w->url, 1));
@@ -403,14 +449,96 @@ static void bad_addresses_are_refused(void **state) {
     await_link(w);
 }
 
-static void a_caller_that_babbles_or_is_silent_keeps_nobody_out(void **state) {
+static void assert_dropped(struct world *w, struct wire *wire) {
+    Pb__Challenge *challenge;
+    while ((challenge = wire_receive(wire, &pb__challenge__descriptor, 100, &w->err)))
+        pb__challenge__free_unpacked(challenge, NULL);
+    assert_contains(w->err.text, "lost");
+    wire_free(wire);
+}
+
+static void strangers_are_bounded_and_keep_nobody_out(void **state) {
     struct world *w = *state;
+    enum { COUNT = 100 };
+    struct wire *silent[COUNT];
     start_router(w, 30);
-    for (int lane = 0; lane < LANE_COUNT; lane++)
-        assert_int_equal(wire_dial(&w->raw[lane], w->url, &w->err), ST_OK);
+    for (int i = 0; i < COUNT; i++)
+        silent[i] = raw_dial(w);
+    w->raw[LANE_CONTROL] = raw_dial(w);
     raw_write(w, LANE_CONTROL, UINT32_MAX, "", 0);
     start_member(w, "same");
     await_link(w);
+    for (int i = 0; i < COUNT; i++) /* the first for room, and the last for time */
+        assert_dropped(w, silent[i]);
+    send_load(w, 1);
+    expect_load(w, 1);
+}
+
+static void a_bulk_lane_needs_an_unused_ticket(void **state) {
+    struct world *w = *state;
+    start_router(w, 30);
+    Pb__Hello hello = good_hello();
+    Pb__Welcome *first = raw_hello(w, LANE_CONTROL, &hello);
+    hello.ticket = first->ticket;
+    hello.ticket.data[0] ^= 1;
+    assert_null(raw_hello(w, LANE_BULK, &hello));
+    assert_int_equal(w->err.code, ST_BUSY);
+    hello.ticket.data[0] ^= 1;
+    pb__welcome__free_unpacked(raw_hello(w, LANE_BULK, &hello), NULL);
+    link_of(router_gets(w, LINK_OPENED));
+    assert_null(raw_hello(w, LANE_BULK, &hello));
+    assert_contains(w->err.text, "ticket");
+    pb__welcome__free_unpacked(first, NULL);
+}
+
+static void a_silent_bulk_lane_closes_the_link(void **state) {
+    struct world *w = *state;
+    Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+    struct mail *closed = NULL;
+    start_router(w, 0.5);
+    raw_join(w);
+    for (uint64_t end = clock_ns() + PATIENCE; !closed && clock_ns() < end;) {
+        wire_send(w->raw[LANE_CONTROL], &LINK_MESSAGE_OF(HEARTBEAT, heartbeat, &heartbeat)->base,
+                  &w->err);
+        closed = mailbox_take(w->at_router, clock_ns() + 20 * NS_PER_MS);
+    }
+    assert_false(of_kind((struct link_event *)closed, LINK_CLOSED)->orderly);
+    assert_reason((struct link_event *)closed, "heartbeat");
+}
+
+static void send_hold(struct world *w, struct link *link, bool held) {
+    Pb__Hold hold = PB__HOLD__INIT;
+    hold.held = held;
+    link_send(link, LINK_MESSAGE_OF(HOLD, hold, &hold), &w->err);
+}
+
+static void every_router_hears_the_load_and_who_holds_the_member(void **state) {
+    struct world *w = *state, *other;
+    set_up_tcp((void **)&other);
+    start_router(w, 30);
+    start_router(other, 30);
+    char *first_url = w->url;
+    w->url = xasprintf("%s,%s,%s", first_url, other->url, other->url);
+    free(first_url);
+    start_member(w, "same");
+    await_link(w);
+    other->member = w->member;
+    await_link(other);
+    other->member = NULL;
+
+    Pb__Load load = PB__LOAD__INIT;
+    load.running = load.steps = 1;
+    member_note_load(w->member, &load);
+    expect_load(w, 1);
+    expect_load(other, 1);
+    for (int round = 0; round < 2; round++) { /* the second to ask does not get it */
+        send_hold(w, round ? w->to_member : other->to_member, true);
+        assert_int_equal(expect_load(w, 1), PB__HOLDER__HOLD_OTHERS);
+        assert_int_equal(expect_load(other, 1), PB__HOLDER__HOLD_YOURS);
+    }
+    assert_null(mailbox_take(other->at_router, clock_ns() + 200 * NS_PER_MS)); /* no second link */
+    assert_int_equal(tear_down((void **)&other), 0);
+    assert_int_equal(expect_load(w, 1), PB__HOLDER__HOLD_NONE);
 }
 
 static void the_default_address_is_private(void **state) {
@@ -420,7 +548,7 @@ static void the_default_address_is_private(void **state) {
     char *folder = xasprintf("%s/tessera", w->dir);
     struct listener *listener = listen_at(w, NULL, 1);
     assert_non_null(listener);
-    assert_int_equal(stat(wire_path(listener_url(listener)), &st), 0);
+    assert_int_equal(stat(listener_url(listener) + strlen("ipc://"), &st), 0);
     assert_int_equal(st.st_mode & ALLPERMS, 0600);
     listener_close(listener);
 
@@ -432,6 +560,8 @@ static void the_default_address_is_private(void **state) {
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define TCP_TEST(name)                                                                             \
+    { #name " over TCP", name, set_up_tcp, tear_down, NULL }
 
 int main(void) {
     log_init("test", LOG_LEVEL_ERROR);
@@ -450,7 +580,14 @@ int main(void) {
 
         TEST(the_default_address_is_private),
         TEST(bad_addresses_are_refused),
-        TEST(a_caller_that_babbles_or_is_silent_keeps_nobody_out),
+        TEST(every_router_hears_the_load_and_who_holds_the_member),
+        TCP_TEST(bulk_arrives_whole_and_in_order_before_a_close),
+        TCP_TEST(sigterm_drains_and_loses_no_message),
+        TCP_TEST(a_refused_member_learns_why),
+        TCP_TEST(a_peer_can_die_in_the_middle_of_large_messages),
+        TCP_TEST(a_silent_bulk_lane_closes_the_link),
+        TCP_TEST(a_bulk_lane_needs_an_unused_ticket),
+        TCP_TEST(strangers_are_bounded_and_keep_nobody_out),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

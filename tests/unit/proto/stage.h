@@ -27,9 +27,16 @@ static struct stage {
     pthread_t thread;
     enum status (*loop)(struct member *, struct error *);
     enum status outcome;
-    atomic_uint launched, finished, collected;
+    atomic_uint launched, finished, collected, progress;
     atomic_bool broken;
 } stage;
+
+static struct member_options stage_options = {.drain_timeout = 600, .progress_timeout = 600};
+
+static uint32_t stage_progress(const void *device) {
+    (void)device;
+    return stage.progress;
+}
 
 static enum status stage_admit(void *context, const Pb__Hello *hello, struct error *err) {
     (void)context, (void)hello, (void)err;
@@ -76,16 +83,21 @@ static void stage_await_launches(uint32_t count) {
     assert_int_equal(stage.launched, count);
 }
 
-/* Returns once the member has said that it drains. */
-static void stage_drain(void) {
-    raise(SIGTERM);
+/* Skips to the next message of this kind. */
+static void stage_await(Pb__Message__BodyCase body) {
     for (bool told = false; !told;) {
         struct link_event *event =
             (struct link_event *)mailbox_take(stage.inbox, clock_ns() + PATIENCE);
         assert_true(event && event->message);
-        told = event->message->body_case == PB__MESSAGE__BODY_DRAINING;
+        told = event->message->body_case == body;
         link_event_free(event);
     }
+}
+
+/* Returns once the member has said that it drains. */
+static void stage_drain(void) {
+    raise(SIGTERM);
+    stage_await(PB__MESSAGE__BODY_DRAINING);
 }
 
 static void stage_reconnect(void) {
@@ -117,9 +129,10 @@ static void stage_open(Pb__Role role, enum status (*loop)(struct member *, struc
         &(struct listener_config){url, 60, stage_admit, stage_post, stage.inbox, {0}}, &err);
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = role;
-    stage.member = member_start(url, &hello, &err);
+    stage.member = member_open(&(struct common_options){.router = url}, &stage_options, &err);
     free(url);
     assert_true(stage.listener && stage.member);
+    member_join(stage.member, &hello, stage_progress, NULL);
     stage.thread = thread_start(stage_member, NULL);
     stage.link = stage_next(LINK_OPENED)->link;
 }
@@ -127,6 +140,7 @@ static void stage_open(Pb__Role role, enum status (*loop)(struct member *, struc
 /* The member must leave next, by itself, for this reason. */
 static void stage_close(enum status outcome, const char *reason) {
     assert_string_equal(stage_next(LINK_CLOSED)->reason, reason);
+    assert_int_equal(stage.last->orderly, outcome == ST_OK);
     link_event_free(stage.last);
     pthread_join(stage.thread, NULL);
     assert_int_equal(stage.outcome, outcome);

@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <stdio.h>
+#include <sys/wait.h>
 
 #include "lib/base/file.h"
 #include "tests/unit/proto/stage.h"
@@ -49,6 +51,7 @@ static enum status run_engine(struct member *member, struct error *err) {
                                              .kv_pages = 20, .kv = {.n_groups = 1}};
     struct worker_options options = {.max_embedding_bytes = 1000,
                                      .max_queued_seqs = 4,
+                                     .max_queued_bytes = 1 << 20,
                                      .stall_timeout = 600,
                                      .logits_dir = logits_dir};
     return engine_run(&runner, member, &options, err);
@@ -132,8 +135,83 @@ static void logits_go_to_a_file_with_a_safe_name(void **state) {
     stage_close(ST_OK, "drained");
 }
 
+static void order_drain(bool undo, Pb__Message__BodyCase answer) {
+    Pb__Drain drain = PB__DRAIN__INIT;
+    drain.undo = undo;
+    stage_send(LINK_MESSAGE_OF(DRAIN, drain, &drain));
+    stage_await(answer);
+}
+
+static void a_drained_worker_finishes_stays_and_comes_back(void **state) {
+    (void)state;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    submit(1, 5, 1, "");
+    order_drain(false, PB__MESSAGE__BODY_DRAINING);
+    submit(2, 5, 1, "");
+    expect_output(2, 0, PB__FINISH__FINISH_REFUSED);
+    stage.finished = 2;
+    expect_output(1, 0, PB__FINISH__FINISH_LENGTH);
+    order_drain(true, PB__MESSAGE__BODY_RESUMED);
+    submit(3, 7, 1, "");
+    assert_int_equal(expect_output(3, 0, PB__FINISH__FINISH_LENGTH)->load->done, 5 + 7);
+    stage_drain();
+    stage_close(ST_OK, "drained");
+}
+
+static void work_that_outlasts_the_drain_timeout_is_given_back(void **state) {
+    (void)state;
+    stage_options.drain_timeout = 0.1;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    stage_options.drain_timeout = 600;
+    submit(1, 5, 50, "");
+    stage_await_launches(2);
+    stage_drain();
+    stage_close(ST_OK, "--drain-timeout has passed");
+}
+
+/* Runs in a process of its own, which must be ended in the last sleep. */
+static int hang_the_device(void) {
+    enum { TIMEOUT_US = 1000000, LONGER_US = TIMEOUT_US * 3 / 2, ROUNDS = 50 };
+    stage_options.progress_timeout = TIMEOUT_US / 1e6;
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    usleep(LONGER_US); /* idle */
+    submit(1, 5, 1, "");
+    for (int i = 0; i < ROUNDS; i++, stage.progress++) /* a long step */
+        usleep(LONGER_US / ROUNDS);
+    stage.finished++;
+    expect_output(1, 0, PB__FINISH__FINISH_LENGTH);
+    dprintf(STDERR_FILENO, "hanging %s\n", stage.dir);
+    submit(2, 5, 1, "");
+    sleep(PATIENCE / NS_PER_S);
+    return 0;
+}
+
+static void a_device_that_hangs_ends_the_process_and_a_long_step_does_not(void **state) {
+    (void)state;
+    int out[2], status;
+    assert_int_equal(pipe(out), 0);
+    pid_t child = fork();
+    if (child == 0) { /* this test is the first, so there is no other thread yet */
+        dup2(out[1], STDERR_FILENO);
+        _exit(hang_the_device());
+    }
+    close(out[1]);
+    assert_int_equal(waitpid(child, &status, 0), child);
+    char said[1000] = "", dir[32], socket[64];
+    assert_true(read(out[0], said, sizeof said - 1) > 0);
+    close(out[0]);
+    assert_int_equal(sscanf(said, "hanging %31s", dir), 1);
+    snprintf(socket, sizeof socket, "%s/router", dir);
+    assert_true(unlink(socket) == 0 && rmdir(dir) == 0);
+    assert_non_null(strstr(said, "no progress within --progress-timeout"));
+    assert_true(WIFEXITED(status) && WEXITSTATUS(status) == 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_device_that_hangs_ends_the_process_and_a_long_step_does_not),
+        cmocka_unit_test(a_drained_worker_finishes_stays_and_comes_back),
+        cmocka_unit_test(work_that_outlasts_the_drain_timeout_is_given_back),
         cmocka_unit_test(the_host_stays_a_step_ahead_and_answers_meanwhile),
         cmocka_unit_test(a_lost_link_cancels_its_work_and_a_lost_device_ends_the_worker),
         cmocka_unit_test(logits_go_to_a_file_with_a_safe_name),

@@ -54,6 +54,7 @@ static int set_up(void **state) {
                                                 .kv = {.n_groups = 1}},
                                       .row_bytes = 1 << 20,
                                       .max_queued = REQUESTS,
+                                      .max_queued_bytes = 1 << 20,
                                       .stall_ns = STALL_NS};
     return 0;
 }
@@ -285,10 +286,63 @@ static void a_full_or_draining_worker_refuses(void **state) {
     assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_NONE);
     assert_int_equal(b->last[1].finish, PB__FINISH__FINISH_REFUSED);
     assert_string_equal(run(b), "a5");
-    sched_drain(b->sched);
+    sched_drain(b->sched, true);
     submit(b, draft(b, 2, 5, 2));
     assert_int_equal(b->last[2].finish, PB__FINISH__FINISH_REFUSED);
     assert_string_equal(run(b), "a1");
+}
+
+static void submit_at(struct bench *b, uint32_t id, uint32_t prompt_len, int32_t priority) {
+    draft(b, id, prompt_len, 20)->submit.priority = priority;
+    submit(b, &b->drafts[id]);
+}
+
+static void a_full_queue_gives_way_to_an_earlier_priority(void **state) {
+    struct bench *b = *state;
+    b->config.max_queued = 2;
+    submit_at(b, 0, 5, 1);
+    submit_at(b, 1, 6, 1);
+    submit_at(b, 2, 7, 0);
+    assert_int_equal(b->last[1].finish, PB__FINISH__FINISH_REFUSED);
+    submit_at(b, 3, 8, 1);
+    assert_int_equal(b->last[3].finish, PB__FINISH__FINISH_REFUSED);
+    assert_int_equal(sched_load(b->sched).backlog, 7 + 5);
+    assert_string_equal(run(b), "c7 a5");
+}
+
+static void the_queue_is_bounded_in_bytes(void **state) {
+    struct bench *b = *state;
+    b->config.max_queued_bytes = 2 * sizeof(struct seq) + 150 * sizeof(int32_t);
+    submit_at(b, 0, 5, 1);
+    submit_at(b, 1, 120, 1);
+    assert_int_equal(b->last[1].finish, PB__FINISH__FINISH_REFUSED);
+    assert_non_null(strstr(b->reason, "--max-queued-bytes"));
+    submit_at(b, 2, 6, 1);
+    assert_int_equal(b->last[2].finish, PB__FINISH__FINISH_NONE);
+    submit_at(b, 3, 120, 0);
+    assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_REFUSED);
+    assert_string_equal(run(b), "d64");
+}
+
+static void decodes_of_a_later_priority_leave_a_prompt_its_tokens(void **state) {
+    struct bench *b = *state;
+    b->config.model.max_batched_tokens = 3;
+    for (uint32_t id = 0; id < 3; id++)
+        submit_at(b, id, 1, id == 0 ? 0 : 1);
+    assert_string_equal(run(b), "a1 b1 c1");
+    submit_at(b, 3, 3, 0);
+    assert_string_equal(run(b), "a1 d2");
+    assert_string_equal(run(b), "a1 d1 b1");
+}
+
+static void a_router_that_sends_no_rows_holds_up_no_other(void **state) {
+    struct bench *b = *state;
+    b->config.row_bytes = sizeof(float) * FAKE_HIDDEN * 20;
+    submit(b, picture(b, 0, 0, 3));
+    submit(b, picture(b, 1, 0, 1));
+    sched_submit(b->sched, (struct link *)b, &picture(b, 2, 0, 3)->submit, b->now);
+    assert_string_equal(plan(b), "");
+    assert_memory_equal(b->wanted, ((uint32_t[REQUESTS]){2, 0, 2}), sizeof b->wanted);
 }
 
 static void assert_invalid(struct bench *b, const char *cause) {
@@ -373,6 +427,10 @@ int main(void) {
         TEST(a_stalled_sequence_gives_up_its_slot_and_later_fails),
         TEST(priority_overtakes_and_size_does_not),
         TEST(a_full_or_draining_worker_refuses),
+        TEST(a_full_queue_gives_way_to_an_earlier_priority),
+        TEST(the_queue_is_bounded_in_bytes),
+        TEST(decodes_of_a_later_priority_leave_a_prompt_its_tokens),
+        TEST(a_router_that_sends_no_rows_holds_up_no_other),
         TEST(a_wrong_submit_names_its_field),
         TEST(wrong_rows_end_their_request),
     };

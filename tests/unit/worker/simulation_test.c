@@ -97,7 +97,7 @@ static void on_output(void *context, const struct seq_id *id, const Pb__Output *
     r->ended = output->finish != PB__FINISH__FINISH_NONE;
     seen.finishes[output->finish]++;
     if (output->finish == PB__FINISH__FINISH_REFUSED) {
-        assert_int_equal(r->next_index, submit->n_tokens - submit->prompt_len);
+        assert_true(!output->has_token && strstr(output->reason, "--max-queued"));
     } else if (output->finish == PB__FINISH__FINISH_FAILED) {
         assert_true(r->fault == NEVER_READS || r->fault == LOSES_ROWS || r->fault == POISONED);
     } else {
@@ -227,6 +227,7 @@ static void invent_world(struct world *w) {
     struct sched_config config = {.model = *info, .stall_ns = STALL_NS};
     config.row_bytes = sizeof(float) * FAKE_HIDDEN * between(w, 0, one_in(w, 2) ? 30 : 500);
     config.max_queued = one_in(w, 10) ? 2 : MAX_REQUESTS;
+    config.max_queued_bytes = sizeof(struct seq) * (one_in(w, 10) ? 4 : 1000);
     w->sched = sched_new(&config, &(struct sched_sink){on_output, on_want_rows, w});
     w->synchronous = one_in(w, 4);
     w->n_requests = between(w, 1, MAX_REQUESTS);
@@ -310,8 +311,26 @@ static void launch(struct world *w, const struct step *step) {
         w->now = w->done_at[place];
 }
 
+/* The budget that `user` shares with the others of its link. */
+static void check_rows(const struct sched *s, const struct seq *user) {
+    const struct row_budget *budget = user->spans.budget;
+    uint64_t rows = 0, spans = 0, users = 0;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        const struct seq *seq = s->seqs[rank];
+        if (seq->id.link != user->id.link)
+            continue;
+        users++;
+        for (uint32_t i = 0; i < seq->spans.count; i++) {
+            rows += seq->spans.items[i].held ? seq->spans.items[i].rows : 0;
+            spans += seq->spans.items[i].held;
+        }
+    }
+    assert_true(rows == budget->used && users == budget->users);
+    assert_true(rows <= budget->limit || spans == 1);
+}
+
 static void check_accounts(const struct sched *s) {
-    uint64_t pages = s->kv.pages.n_free, slots = s->kv.slots.n_free, rows = 0, spans = 0;
+    uint64_t pages = s->kv.pages.n_free, slots = s->kv.slots.n_free;
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
         const struct seq *seq = s->seqs[rank];
         slots += seq->kv.resident;
@@ -320,15 +339,11 @@ static void check_accounts(const struct sched *s) {
             assert_true(!window || owned <= CEIL_DIV(window, KV_PAGE_TOKENS) + 1);
             pages += owned;
         }
-        for (uint32_t i = 0; i < seq->spans.count; i++) {
-            rows += seq->spans.items[i].held ? seq->spans.items[i].rows : 0;
-            spans += seq->spans.items[i].held;
-        }
+        if (rank == 0 || seq->id.link != s->seqs[rank - 1]->id.link)
+            check_rows(s, seq);
     }
     assert_int_equal(pages, s->kv.pages.size);
     assert_int_equal(slots, s->kv.slots.size);
-    assert_int_equal(rows, s->row_budget.used);
-    assert_true(rows <= s->row_budget.limit || spans == 1);
 }
 
 static void run_world(struct world *w) {
