@@ -16,6 +16,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "lib/base/notify.h"
 #include "router/api/api.h"
 #include "router/api/openai.h"
 #include "router/runtime/members.h"
@@ -34,7 +35,7 @@ struct router {
     struct members *members;
     struct api api;
     int signals, ticks;
-    uint64_t deadline; /* while draining */
+    uint64_t closes_at, deadline; /* while stopping: for new requests, and for all */
 };
 
 static uint64_t to_ns(double seconds) {
@@ -131,14 +132,15 @@ static enum status open_cluster(struct router *r, struct error *err) {
         .pixel_memory = (uint64_t)o->pixel_memory,
         .embedding_memory = (uint64_t)o->embedding_memory,
         .pool_wait_ns = to_ns(o->pool_wait_timeout),
+        .queue_wait_ns = to_ns(o->queue_timeout),
     };
     config.actions.send = members_send;
     r->api.dispatch = dispatch_new(&config);
     r->api.started = time(NULL);
     r->api.readers = task_pool_new(r->server, config.max_cuts);
     r->api.cutters = task_pool_new(r->server, config.max_cuts);
-    r->members =
-        members_open(r->server, r->api.dispatch, &r->common, r->checkpoint.fingerprint, err);
+    r->members = members_open(r->server, r->api.dispatch, &r->common, r->checkpoint.fingerprint,
+                              r->api.service.model->hidden_size, err);
     return r->members ? ST_OK : err->code;
 }
 
@@ -161,9 +163,14 @@ static void on_signal(void *context) {
     struct signalfd_siginfo signal;
     if (read(r->signals, &signal, sizeof signal) <= 0)
         return;
-    /* The second does not wait. */
-    r->deadline = clock_ns() + (r->api.draining ? 0 : to_ns(r->options.shutdown_timeout));
-    r->api.draining = true;
+    uint64_t now = clock_ns();
+    bool again = r->api.stopping; /* the second does not wait */
+    r->closes_at = now + (again ? 0 : to_ns(r->options.shutdown_delay));
+    r->deadline = r->closes_at + (again ? 0 : to_ns(r->options.shutdown_timeout));
+    r->api.stopping = true;
+    r->api.draining = now >= r->closes_at;
+    http_server_end_keep_alive(r->server);
+    notify_stopping("finishing the open requests");
     log_info("shutting down, with %u requests open", r->api.n_calls);
 }
 
@@ -173,6 +180,8 @@ static void on_tick(void *context) {
         return;
     uint64_t now = clock_ns();
     dispatch_tick(r->api.dispatch, now);
+    notify_alive();
+    r->api.draining = r->api.stopping && now >= r->closes_at;
     if (r->api.draining && now >= r->deadline) {
         r->api.out_of_time = true;
         dispatch_fail_all(
@@ -200,8 +209,9 @@ static enum status serve(struct router *r, struct error *err) {
         TRY(write_url_file(r->options.url_file, url, err));
     log_info("serving %s at %s; members join at %s", r->api.service.name, url,
              members_url(r->members));
+    notify_ready(url);
     while (!is_finished(r))
-        http_server_poll(r->server);
+        http_server_poll(r->server, !dispatch_send_rows(r->api.dispatch));
     return ST_OK;
 }
 

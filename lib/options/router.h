@@ -24,7 +24,8 @@ struct router_options {
 
     int64_t max_connections, max_requests;
     int64_t body_memory, pixel_memory, embedding_memory;
-    double slow_reader_timeout, pool_wait_timeout, shutdown_timeout;
+    double slow_reader_timeout, pool_wait_timeout, queue_timeout;
+    double shutdown_delay, shutdown_timeout;
 };
 
 extern const struct flag router_flags[];

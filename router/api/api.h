@@ -17,6 +17,7 @@ struct api {
     struct metrics metrics;
     uint32_t n_calls;
     uint64_t body_bytes;
+    bool stopping;    /* /health says so */
     bool draining;    /* new requests are turned away */
     bool out_of_time; /* and so are those that were still being read */
 };
@@ -25,7 +26,7 @@ struct api {
 
 /* The HTTP server's callbacks; the context is the api. */
 void api_handle(void *context, struct http_exchange *x);
-void api_note_long_body(void *context);
+void api_note_long_body(void *context, const char *path, const char *request_id);
 /* Counts an error and ends the exchange with the JSON in `body`. */
 void api_reply_error(struct api *api, struct http_exchange *x, int status, struct buf *body);
 void api_count_error(struct api *api, int status);
@@ -43,7 +44,14 @@ struct dispatch_actions call_actions(void);
 int status_live(struct api *api, struct buf *out);
 int status_health(struct api *api, struct buf *out);
 int status_models(struct api *api, struct buf *out);
-int status_cluster(struct api *api, struct buf *out);
 int status_metrics(struct api *api, struct buf *out);
 /* The workers', or the model's own until one has joined. */
 uint32_t status_max_model_len(const struct api *api);
+
+/* ---- cluster.c: a GET route like those, and two POSTs that are answered at once ---- */
+
+int cluster_list(struct api *api, struct buf *out);
+enum status cluster_drain(struct api *api, const struct http_request *http, struct buf *out,
+                          struct error *err);
+enum status cluster_resume(struct api *api, const struct http_request *http, struct buf *out,
+                           struct error *err);

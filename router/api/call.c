@@ -9,9 +9,11 @@
 #include "lib/base/mem.h"
 #include "router/api/api.h"
 #include "router/output/encoding.h"
+#include "router/output/json_out.h"
 
 enum {
     SLOW_READER_BYTES = 64 << 10, /* the backlog that pauses a sequence */
+    SPAN_BYTES = 256,             /* what the dispatcher keeps for each */
     STATUS_CLIENT_LEFT = 499,     /* in the log only, as nginx has it */
 };
 
@@ -22,12 +24,12 @@ struct call {
     const struct dialect *dialect;
     struct http_exchange *exchange;
     const struct http_request *http; /* until the reply starts */
-    uint64_t body_bytes;             /* with the rows that /encode will return */
+    uint64_t body_bytes;             /* with its prompt, and a reply that is not streamed */
     uint32_t holders;                /* the reply, and each picture being cut */
     atomic_bool gone;                /* also seen by the thread that reads the body */
 
     struct request request;
-    struct error error; /* of reading */
+    struct error error; /* of reading, or of an answer that outgrew the memory */
     struct job *job;
     struct reply reply;
     struct buf whole;
@@ -93,12 +95,15 @@ static void log_call(const struct call *c, int status, const struct error *failu
     const struct request *r = &c->request;
     struct buf times = {0};
     write_times(c, "_ms=", " ", &times);
+    if (failure) {
+        buf_puts(&times, " error=");
+        json_out_string(&times, failure->text);
+    }
     log_write(status == 500 ? LOG_LEVEL_ERROR : LOG_LEVEL_INFO,
               "request id=%s route=%s status=%d images=%u tiles=%u prompt_tokens=%u "
-              "output_tokens=%u attempts=%u %s%s%s",
+              "output_tokens=%u attempts=%u %s",
               r->id, c->path, status, r->n_images, r->n_images ? r->prompt.n_spans : 0,
-              r->prompt.n_tokens, r->answer.n_tokens, c->report.attempts, times.data,
-              failure ? " error=" : "", failure ? failure->text : "");
+              r->prompt.n_tokens, r->answer.n_tokens, c->report.attempts, times.data);
     buf_free(&times);
 }
 
@@ -153,18 +158,40 @@ static void count_token(struct call *c, const Pb__Output *output) {
     c->last_token_at = now;
 }
 
+/* Counts more bytes against the call, whether or not they fit. Returns all that is in use. */
+static uint64_t count_bytes(struct call *c, uint64_t bytes) {
+    c->body_bytes += bytes;
+    c->api->body_bytes += bytes;
+    return c->api->body_bytes + http_server_unsent_bytes(c->api->server);
+}
+
+/* An answer's length is unknown until it ends, and its limit is usually far off. So it is counted
+ * as it grows, which turns new requests away, and has as much again before it fails itself. */
+static bool keep_token(struct call *c, size_t text_bytes) {
+    uint64_t limit = (uint64_t)c->api->service.options->body_memory;
+    size_t picks = 1 + c->request.answer.top_logprobs;
+    if (count_bytes(c, text_bytes + picks * sizeof(struct pick)) <= 2 * limit)
+        return true;
+    error_set(&c->error, ST_BUSY,
+              "answers in progress have outgrown --body-memory (%" PRIu64
+              "); a streamed one needs none",
+              limit);
+    return false;
+}
+
 static bool on_token(void *owner, const Pb__Output *output) {
     struct call *c = owner;
     count_token(c, output);
+    size_t text_before = c->request.answer.text.len;
     answer_push(&c->request.answer, output);
     if (c->request.answer.finish)
         return false;
-    if (c->request.stream) {
-        write_answer(c);
-        http_stream_flush(c->exchange);
-        if (c->reply.out->len > SLOW_READER_BYTES)
-            dispatch_pause(c->api->dispatch, c->job, true);
-    }
+    if (!c->request.stream)
+        return keep_token(c, c->request.answer.text.len - text_before);
+    write_answer(c);
+    http_stream_flush(c->exchange);
+    if (c->reply.out->len > SLOW_READER_BYTES)
+        dispatch_pause(c->api->dispatch, c->job, true);
     return true;
 }
 
@@ -189,6 +216,8 @@ static void on_rows(void *owner, const Pb__Rows *rows) {
 static void on_end(void *owner, const struct error *failure) {
     struct call *c = owner;
     c->job = NULL;
+    if (c->error.code != ST_OK)
+        failure = &c->error;
     if (c->dialect->write)
         end_generation(c, failure);
     conclude(c, failure);
@@ -252,18 +281,20 @@ static enum status check_open(bool closed, struct error *err) {
     return closed ? error_set(err, ST_UNAVAILABLE, "the router is shutting down") : ST_OK;
 }
 
-/* Counts more bytes against the call, whether or not they fit. */
 static enum status reserve(struct call *c, uint64_t bytes, const char *what) {
-    struct api *api = c->api;
-    uint64_t limit = (uint64_t)api->service.options->body_memory;
-    c->body_bytes += bytes;
-    api->body_bytes += bytes;
-    if (api->body_bytes + http_server_unsent_bytes(api->server) <= limit)
+    uint64_t limit = (uint64_t)c->api->service.options->body_memory;
+    if (count_bytes(c, bytes) <= limit)
         return ST_OK;
     return error_set(&c->error, c->body_bytes > limit ? ST_TOO_LARGE : ST_BUSY,
                      "%s of %" PRIu64
                      " bytes does not fit in what is left of --body-memory (%" PRIu64 ")",
                      what, bytes, limit);
+}
+
+/* A small body can make a long prompt. The dispatcher has its own copy of the ids. */
+static uint64_t prompt_bytes(const struct prompt *prompt) {
+    uint64_t values = (uint64_t)prompt->n_tokens * (prompt->positions ? 5 : 2);
+    return values * sizeof(uint32_t) + (uint64_t)prompt->n_spans * SPAN_BYTES;
 }
 
 /* Leaves no job if the reply is already complete. */
@@ -274,6 +305,7 @@ static enum status submit(struct call *c) {
         return ST_OK;
     TRY(check_open(c->api->out_of_time, &c->error));
     metrics_observe(&c->api->metrics, STAGE_PLAN, c->planned_at - c->arrived_at);
+    TRY(reserve(c, prompt_bytes(&r->prompt), "a prompt"));
     if (encodes) {
         uint32_t width = r->service->model->hidden_size;
         TRY(reserve(c, encoding_most_bytes(&r->prompt, width), "a reply"));

@@ -53,7 +53,10 @@ static enum status read_part(const char *part, size_t len, form_field_handler *h
     const char *line = strcasestr(head, "\r\ncontent-disposition:");
     if (!line || !header_parameter(line + 2, "name", name, sizeof name))
         return error_set(err, ST_INVALID, "a part of the form has no Content-Disposition name");
-    return handle(context, name, blank + 4, len - head_len - 4, err);
+    char file[NAME_BYTES];
+    bool names_file = header_parameter(line + 2, "filename", file, sizeof file) && *file;
+    size_t value_len = len - head_len - 4;
+    return value_len || names_file ? handle(context, name, blank + 4, value_len, err) : ST_OK;
 }
 
 static enum status read_multipart(const char *content_type, const char *body, size_t len,
@@ -107,7 +110,8 @@ static enum status read_urlencoded(const char *body, size_t len, form_field_hand
         const char *stop = find_or_end(at, end, '&'), *equals = find_or_end(at, stop, '=');
         unescape(at, MIN(equals, at + MIN(stop - at, NAME_BYTES - 1)), &name);
         unescape(equals + (equals < stop), stop, &value);
-        status = handle(context, name.data, value.data, value.len, err);
+        if (value.len)
+            status = handle(context, name.data, value.data, value.len, err);
         at = stop + (stop < end);
     }
     buf_free(&name);

@@ -13,6 +13,7 @@ typedef enum status form_field_handler(void *context, const char *name, const ch
 
 /* Whether the request is a form. curl labels any body as one, so JSON by that name is not. */
 bool form_is_form(const char *content_type, const char *body, size_t len);
-/* Gives each field to the handler, in order. ST_INVALID if the form is broken. */
+/* Gives each field to the handler, in order, but for those left empty, as a browser sends them:
+ * with no value and no file name. ST_INVALID if the form is broken. */
 enum status form_read(const char *content_type, const char *body, size_t len,
                       form_field_handler *handle, void *context, struct error *err);

@@ -10,7 +10,11 @@
 #include "router/api/form.h"
 #include "router/output/json_out.h"
 
-enum { DEFAULT_MAX_TOKENS = 2048 };
+enum { DEFAULT_MAX_TOKENS = 2048, LONGEST_HARMLESS_VALUE = 64 };
+
+static const char *const texts[] = {"text",      "input_modalities", "output_modalities",
+                                    "streaming", "model_kwargs",     "request_id",
+                                    NULL};
 
 static bool is_one_of(const char *word, const char *const *words) {
     while (*words && strcasecmp(*words, word) != 0)
@@ -27,15 +31,34 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
                                            "min_p",
                                            "seed",
                                            "stop",
+                                           "stop_token_ids",
                                            "max_tokens",
                                            "max_output_tokens",
+                                           "max_completion_tokens",
+                                           "max_new_tokens",
+                                           "min_tokens",
                                            "ignore_eos",
                                            "repetition_penalty",
+                                           "presence_penalty",
+                                           "frequency_penalty",
+                                           "logit_bias",
+                                           "priority",
+                                           "include_stop_str_in_output",
+                                           "skip_special_tokens",
+                                           "chat_template_kwargs",
+                                           "mm_processor_kwargs",
+                                           "add_generation_prompt",
+                                           "continue_final_message",
                                            NULL};
     static const char *const pictures[] = {"file", "files", "image", "images", NULL};
     const char *pictures_name = in_form ? "files" : "images";
     if (is_one_of(name, settings))
         return error_set(err, ST_INVALID, "%s belongs in model_kwargs", name);
+    if (strcasecmp(name, "stream") == 0)
+        return error_set(err, ST_INVALID, "%s is not read: the field is streaming", name);
+    for (const char *const *text = texts; *text; text++)
+        if (strcasecmp(name, *text) == 0 && strcmp(name, *text) != 0)
+            return error_set(err, ST_INVALID, "%s is not read: the field is %s", name, *text);
     if (is_one_of(name, pictures) && strcmp(name, pictures_name) != 0)
         return error_set(err, ST_INVALID, "%s is not read: in %s, pictures go in %s", name,
                          in_form ? "a form" : "JSON", pictures_name);
@@ -44,12 +67,7 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
 
 static enum status take_form_field(void *context, const char *name, const char *value, size_t len,
                                    struct error *err) {
-    static const char *const texts[] = {"text",      "input_modalities", "output_modalities",
-                                        "streaming", "model_kwargs",     "request_id",
-                                        NULL};
     struct request *r = context;
-    if (len == 0) /* as a browser sends an input that was left empty */
-        return ST_OK;
     TRY(check_name(name, true, err));
     if (strcmp(name, "files") == 0)
         return request_add_image(r, value, len, err);
@@ -58,6 +76,11 @@ static enum status take_form_field(void *context, const char *name, const char *
                                 : request_read_embeds(r, value, len, err);
     if (is_one_of(name, texts) && json_object_set_new(r->json, name, json_stringn(value, len)) != 0)
         return error_set(err, ST_INVALID, "%s is not valid UTF-8", name);
+    if (request_may_be_unsupported(name)) {
+        size_t part = MIN(len, LONGEST_HARMLESS_VALUE);
+        json_t *parsed = json_loadb(value, part, JSON_DECODE_ANY, NULL);
+        json_object_set_new(r->json, name, parsed ? parsed : json_stringn_nocheck(value, part));
+    }
     return ST_OK;
 }
 
@@ -222,6 +245,8 @@ static enum status read_generate(struct request *r, const struct http_request *h
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
     request_read_settings(r, &kwargs);
     request_read_max_tokens(r, &kwargs, "max_tokens");
+    request_read_max_tokens(r, &kwargs, "max_new_tokens");
+    request_read_max_tokens(r, &kwargs, "max_completion_tokens");
     request_read_max_tokens(r, &kwargs, "max_output_tokens");
     TRY(err->code);
     bool has_embeds = r->prompt.tokens != NULL;

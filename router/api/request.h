@@ -88,5 +88,7 @@ enum status request_read_embeds(struct request *r, const void *file, size_t len,
 void request_read_settings(struct request *r, const struct fields *f);
 /* Takes the limit from `key`, a literal, if it is there. */
 void request_read_max_tokens(struct request *r, const struct fields *f, const char *key);
+/* Whether request_refuse_unsupported looks at this field. */
+bool request_may_be_unsupported(const char *key);
 /* Fails for any field that would change the answer and is not built. */
 void request_refuse_unsupported(const struct fields *f);

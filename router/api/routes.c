@@ -9,10 +9,12 @@
 
 #define JSON "application/json"
 
-/* A POST has a dialect, and a GET a page. */
+/* A POST has a dialect or a command, and a GET a page. */
 static const struct route {
     const char *path;
     const struct dialect *dialect;
+    enum status (*command)(struct api *api, const struct http_request *http, struct buf *out,
+                           struct error *err);
     int (*page)(struct api *api, struct buf *out);
     const char *page_type;
     bool needs_no_key;
@@ -24,7 +26,9 @@ static const struct route {
     {"/detokenize", .dialect = &detokenize_dialect},
     {"/encode", .dialect = &encode_dialect},
     {"/v1/models", .page = status_models, JSON},
-    {"/v1/cluster", .page = status_cluster, JSON},
+    {"/v1/cluster", .page = cluster_list, JSON},
+    {"/v1/cluster/drain", .command = cluster_drain},
+    {"/v1/cluster/resume", .command = cluster_resume},
     {"/live", .page = status_live, JSON, true},
     {"/health", .page = status_health, JSON, true},
     {"/metrics", .page = status_metrics, "text/plain; version=0.0.4; charset=utf-8", true},
@@ -92,18 +96,25 @@ static int check(const struct api *api, struct http_exchange *x, const struct ro
         error_set(why, ST_NOT_FOUND, "there is no route %.200s", request->path);
         return 404;
     }
-    const char *method = route->dialect ? "POST" : "GET";
+    const char *method = route->page ? "GET" : "POST";
     if (strcmp(request->method, method) != 0 &&
         !(route->page && strcmp(request->method, "HEAD") == 0)) {
-        http_add_header(x, "allow", route->dialect ? "POST" : "GET, HEAD");
+        http_add_header(x, "allow", route->page ? "GET, HEAD" : "POST");
         error_set(why, ST_INVALID, "%s takes %s, not %.20s", route->path, method, request->method);
         return 405;
     }
     return 200;
 }
 
-void api_note_long_body(void *context) {
-    log_info("request id=- route=- status=413");
+/* For a request that had no stages. An unknown path is the client's own text, so it is left out. */
+static void log_request(const char *id, const struct route *route, int status) {
+    log_info("request id=%s route=%s status=%d", id, route ? route->path : "-", status);
+}
+
+void api_note_long_body(void *context, const char *path, const char *request_id) {
+    char id[REQUEST_ID_BYTES];
+    request_name(id, request_id);
+    log_request(id, find_route(path), 413);
     api_count_error(context, 413);
 }
 
@@ -111,7 +122,7 @@ void api_handle(void *context, struct http_exchange *x) {
     struct api *api = context;
     const struct http_request *request = http_request_of(x);
     const struct route *route = find_route(request->path);
-    struct error why;
+    struct error why = {0};
     int status = check(api, x, route, &why);
     if (status == 200 && route->dialect) {
         call_start(api, x, route->path, route->dialect);
@@ -121,11 +132,17 @@ void api_handle(void *context, struct http_exchange *x) {
     request_name(id, request->request_id);
     http_add_header(x, "x-request-id", id);
     struct buf body = {0};
-    if (status == 200) {
+    if (status == 200 && route->page) {
         http_reply(x, route->page(api, &body), route->page_type, &body);
         return;
     }
-    log_info("request id=%s route=%s status=%d", id, route ? route->path : "-", status);
+    if (status == 200)
+        status = dialect_http_status(route->command(api, request, &body, &why));
+    log_request(id, route, status);
+    if (status == 200) {
+        http_reply(x, status, JSON, &body);
+        return;
+    }
     if (route && route->dialect == &generate_dialect)
         route->dialect->write_error(&(struct reply){.out = &body}, &why);
     else

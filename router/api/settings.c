@@ -46,6 +46,8 @@ static const struct unsupported {
     {"prompt_embeds", NULL},
 };
 
+static const char *const choices[] = {"tool_choice", "function_call"};
+
 static void refuse(const struct fields *f, const struct unsupported *field) {
     const json_t *value = fields_get(f, field->key);
     if (!value || (json_is_array(value) && json_array_size(value) == 0))
@@ -60,10 +62,18 @@ static void refuse(const struct fields *f, const struct unsupported *field) {
     json_decref(harmless);
 }
 
+bool request_may_be_unsupported(const char *key) {
+    bool found = false;
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        found |= strcmp(unsupported[i].key, key) == 0;
+    for (size_t i = 0; i < COUNT_OF(choices); i++)
+        found |= strcmp(choices[i], key) == 0;
+    return found;
+}
+
 void request_refuse_unsupported(const struct fields *f) {
     for (size_t i = 0; i < COUNT_OF(unsupported); i++)
         refuse(f, &unsupported[i]);
-    static const char *const choices[] = {"tool_choice", "function_call"};
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         const json_t *choice = fields_get(f, choices[i]);
         if (choice && !request_is_word(choice, "none") && !request_is_word(choice, "auto"))

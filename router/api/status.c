@@ -17,7 +17,7 @@ static int write_health(struct buf *out, int status, const char *word, const cha
 int status_health(struct api *api, struct buf *out) {
     const struct pool *pool = dispatch_pool(api->dispatch);
     bool needs_encoder = api->service.model->takes_pictures;
-    if (api->draining)
+    if (api->stopping)
         return write_health(out, 503, "draining", "the router is shutting down");
     if (!pool_count_ready(pool, PB__ROLE__ROLE_WORKER))
         return write_health(out, 503, "unavailable", "no worker is ready");
@@ -48,32 +48,6 @@ int status_models(struct api *api, struct buf *out) {
                "\"max_model_len\":%u,\"input_modalities\":[\"text\"%s],\"dummy_weights\":%s}]}\n",
                api->started, status_max_model_len(api),
                api->service.model->takes_pictures ? ",\"image\"" : "", dummy ? "true" : "false");
-    return 200;
-}
-
-static void write_text_field(struct buf *out, const char *key, const char *text) {
-    buf_printf(out, ",\"%s\":", key);
-    json_out_string(out, text);
-}
-
-int status_cluster(struct api *api, struct buf *out) {
-    static const char *const states[] = {"ready", "draining", "gone"};
-    buf_puts(out, "{\"members\":[");
-    const struct member *member;
-    TAILQ_FOREACH(member, &dispatch_pool(api->dispatch)->members, entry) {
-        const Pb__Hello *hello = member->hello;
-        json_out_comma(out);
-        buf_printf(out, "{\"role\":\"%s\"", pool_role_name(hello->role));
-        write_text_field(out, "id", hello->id);
-        write_text_field(out, "host", hello->host);
-        buf_printf(out, ",\"pid\":%u,\"state\":\"%s\",\"running\":%u", hello->pid,
-                   states[member->state], member->running);
-        write_text_field(out, "version", hello->version);
-        write_text_field(out, "device", hello->device);
-        write_text_field(out, "last_exit_reason", member->last_exit);
-        buf_putc(out, '}');
-    }
-    buf_puts(out, "]}\n");
     return 200;
 }
 

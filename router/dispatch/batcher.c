@@ -9,7 +9,6 @@
 enum {
     MAX_BATCH_TILES = 1024,
     MAX_BATCH_BYTES = LINK_MAX_BULK_BYTES / 4,
-    MAX_TILE_LOSSES = 4,
 };
 
 struct batch {
@@ -25,13 +24,19 @@ struct batch {
 };
 
 void batcher_init(struct batcher *b, const struct dispatch_config *config, struct pool *pool) {
-    *b = (struct batcher){.config = config, .pool = pool};
+    *b = (struct batcher){
+        .config = config,
+        .pool = pool,
+        .isolation = {.config = config, .pool = pool, .role = PB__ROLE__ROLE_ENCODER}};
     TAILQ_INIT(&b->waiting);
+    TAILQ_INIT(&b->suspects);
     TAILQ_INIT(&b->failed);
     TAILQ_INIT(&b->batches);
 }
 
 static void close_batch(struct batcher *b, struct batch *batch) {
+    if (batch == b->trial)
+        b->trial = NULL;
     batch->encoder->batches--;
     batch->encoder->patches -= batch->patches;
     batch->encoder->has_large &= !batch->large;
@@ -48,33 +53,56 @@ void batcher_free(struct batcher *b) {
 }
 
 static struct source_list *list_of(struct batcher *b, const struct tile_source *source) {
-    return source->failed ? &b->failed : &b->waiting;
+    if (source->failure.code != ST_OK)
+        return &b->failed;
+    return is_suspect(&source->suspicion) ? &b->suspects : &b->waiting;
+}
+
+/* Lists the source where it now belongs: before or behind the others of its priority. */
+static void file(struct batcher *b, struct tile_source *source, bool first) {
+    if (source->list)
+        TAILQ_REMOVE(source->list, source, entry);
+    source->list = source->n_queued ? list_of(b, source) : NULL;
+    if (!source->list)
+        return;
+    struct tile_source *ahead = TAILQ_LAST(source->list, source_list);
+    while (ahead &&
+           (first ? ahead->priority >= source->priority : ahead->priority > source->priority))
+        ahead = TAILQ_PREV(ahead, source_list, entry);
+    if (ahead)
+        TAILQ_INSERT_AFTER(source->list, ahead, source, entry);
+    else
+        TAILQ_INSERT_HEAD(source->list, source, entry);
 }
 
 static void enqueue(struct batcher *b, struct tile *tile, bool first, uint64_t now) {
     struct tile_source *source = tile->source;
-    if (source->n_queued++ == 0) {
+    if (source->n_queued++ == 0)
         TAILQ_INIT(&source->queue);
-        TAILQ_INSERT_TAIL(list_of(b, source), source, entry);
-    }
-    if (first) {
+    if (first)
         TAILQ_INSERT_HEAD(&source->queue, tile, entry);
-        TAILQ_REMOVE(list_of(b, source), source, entry);
-        TAILQ_INSERT_HEAD(list_of(b, source), source, entry);
-    } else {
+    else
         TAILQ_INSERT_TAIL(&source->queue, tile, entry);
-    }
+    if (first || !source->list)
+        file(b, source, first);
     tile->batch = NULL;
     tile->queued_at = now;
     b->n_queued++;
+    b->queued_patches += tile->patches;
 }
 
 static void dequeue(struct batcher *b, struct tile *tile) {
     struct tile_source *source = tile->source;
     TAILQ_REMOVE(&source->queue, tile, entry);
     if (--source->n_queued == 0)
-        TAILQ_REMOVE(list_of(b, source), source, entry);
+        file(b, source, false);
     b->n_queued--;
+    b->queued_patches -= tile->patches;
+}
+
+void batcher_set_priority(struct batcher *b, struct tile_source *source, int32_t priority) {
+    source->priority = priority;
+    file(b, source, true);
 }
 
 void batcher_add(struct batcher *b, struct tile *tile, uint64_t now) {
@@ -138,14 +166,13 @@ static void fill(struct batcher *b, struct batch *batch) {
     for (struct tile_source *source = first_for(b, batch->encoder), *next; source;
          source = skip_large(next, batch->encoder, false)) {
         next = TAILQ_NEXT(source, entry);
-        bool alone = source->suspect || !b->config->cross_request_batching;
+        bool alone = source->apart || !b->config->cross_request_batching;
         if (alone && batch->n_tiles)
             return;
         if (!take_tiles(b, batch, source)) {
             if (source->patches_this_turn >= batch->patches) {
                 source->patches_this_turn = 0;
-                TAILQ_REMOVE(&b->waiting, source, entry);
-                TAILQ_INSERT_TAIL(&b->waiting, source, entry);
+                file(b, source, false);
             }
             return;
         }
@@ -170,6 +197,7 @@ static void send_batch(struct batcher *b, struct batch *batch) {
     }
     Pb__EncodeBatch body = PB__ENCODE_BATCH__INIT;
     body.batch = batch->id;
+    body.priority = batch->tiles[0]->source->priority;
     body.tiles = pointers;
     body.n_tiles = batch->n_tiles;
     body.trace_ids = trace_ids;
@@ -179,33 +207,77 @@ static void send_batch(struct batcher *b, struct batch *batch) {
     free(tiles);
 }
 
-/* The least loaded that could take something now, or NULL. */
+/* In proportion to the time until it would have encoded so many more patches. */
+static double time_to_encode(const struct batcher *b, const struct member *encoder,
+                             uint64_t patches) {
+    return (double)(pool_work(encoder) + patches) * pool_slowness(b->pool, encoder);
+}
+
+/* Of those that could take something now, the one that would finish it soonest; or NULL. */
 static struct member *pick_encoder(const struct batcher *b) {
     struct member *best = NULL, *member;
-    TAILQ_FOREACH(member, &b->pool->members, entry)
-        if (pool_has_slot(member) && (!best || member->patches < best->patches) &&
-            first_for(b, member))
+    double soonest = 0;
+    TAILQ_FOREACH(member, &b->pool->members, entry) {
+        bool has_slot = pool_is_open(member, PB__ROLE__ROLE_ENCODER) &&
+                        member->batches < member->hello->batch_slots;
+        const struct tile_source *source = has_slot ? first_for(b, member) : NULL;
+        if (!source)
+            continue;
+        double time = time_to_encode(b, member, TAILQ_FIRST(&source->queue)->patches);
+        if (!best || time < soonest) {
             best = member;
+            soonest = time;
+        }
+    }
     return best;
 }
 
-void batcher_start(struct batcher *b, uint64_t now) {
-    struct member *encoder;
-    while (!TAILQ_EMPTY(&b->waiting) && (encoder = pick_encoder(b))) {
-        struct batch *batch = xmalloc(sizeof *batch);
-        *batch = (struct batch){.id = ++b->last_batch, .sent_at = now, .encoder = encoder};
-        fill(b, batch);
-        TAILQ_INSERT_TAIL(&b->batches, batch, entry);
-        encoder->batches++;
-        encoder->patches += batch->patches;
-        encoder->has_large |= batch->large;
-        encoder->running += batch->n_tiles;
-        send_batch(b, batch);
-    }
+/* Whether a faster encoder, though busy, would finish the whole queue before this one finished a
+ * batch. The faster one may have frozen, so no tile waits longer than the batch would take. */
+static bool is_too_slow(const struct batcher *b, const struct member *encoder, uint64_t now) {
+    const struct tile *tile = TAILQ_FIRST(&first_for(b, encoder)->queue);
+    uint64_t patches =
+        MAX(tile->patches, MIN(b->queued_patches, encoder->hello->max_batch_patches));
+    double slowness = pool_slowness(b->pool, encoder);
+    if (slowness == 1 || (double)(now - tile->queued_at) >= (double)patches * pool_pace(encoder))
+        return false;
+    const struct member *other;
+    TAILQ_FOREACH(other, &b->pool->members, entry)
+        if (other->batches && pool_is_open(other, PB__ROLE__ROLE_ENCODER) &&
+            time_to_encode(b, other, b->queued_patches) < (double)patches * slowness)
+            return true;
+    return false;
 }
 
-const struct job_spec *batcher_next(const struct batcher *b) {
-    return TAILQ_EMPTY(&b->waiting) ? NULL : TAILQ_FIRST(&b->waiting)->job;
+/* With the tiles of one suspect, or else with whatever is next. */
+static struct batch *start_batch(struct batcher *b, struct member *encoder,
+                                 struct tile_source *suspect, uint64_t now) {
+    struct batch *batch = xmalloc(sizeof *batch);
+    *batch = (struct batch){.id = ++b->last_batch, .sent_at = now, .encoder = encoder};
+    if (suspect)
+        take_tiles(b, batch, suspect);
+    else
+        fill(b, batch);
+    TAILQ_INSERT_TAIL(&b->batches, batch, entry);
+    encoder->batches++;
+    encoder->patches += batch->patches;
+    encoder->has_large |= batch->large;
+    encoder->running += batch->n_tiles;
+    send_batch(b, batch);
+    return batch;
+}
+
+void batcher_start(struct batcher *b, uint64_t now) {
+    if (!b->trial) {
+        struct tile_source *suspect = TAILQ_FIRST(&b->suspects);
+        isolation_update(&b->isolation, suspect != NULL, now);
+        if (suspect && isolation_is_ready(&b->isolation))
+            b->trial = start_batch(b, b->isolation.held, suspect, now);
+    }
+    struct member *encoder;
+    while (!TAILQ_EMPTY(&b->waiting) && (encoder = pick_encoder(b)) &&
+           !is_too_slow(b, encoder, now))
+        start_batch(b, encoder, NULL, now);
 }
 
 const struct job_spec *batcher_failure(const struct batcher *b, struct error *why) {
@@ -224,32 +296,40 @@ static struct batch *find_batch(struct batcher *b, const struct member *encoder,
     return batch;
 }
 
-/* For a source with a tile in the queue. Returns where the reason goes. */
-static struct error *fail(struct batcher *b, struct tile_source *source) {
-    TAILQ_REMOVE(list_of(b, source), source, entry);
-    source->failed = true;
-    TAILQ_INSERT_TAIL(&b->failed, source, entry);
-    return &source->failure;
-}
-
-/* `fault` is NULL if the encoder was lost. */
+/* `fault` is NULL unless the batch itself was found wrong. */
 static void take_back(struct batcher *b, struct batch *batch, const struct error *fault,
                       uint64_t now) {
     for (uint32_t i = batch->n_tiles; i-- > batch->n_done;) {
         struct tile *tile = batch->tiles[i];
         if (!tile)
             continue;
-        enqueue(b, tile, true, now);
-        tile->losses += !fault;
-        tile->source->suspect |= fault || tile->losses > 1;
+        tile->source->apart |= fault != NULL;
         if (fault && batch->n_sources == 1)
-            *fail(b, tile->source) = *fault;
-        else if (tile->losses == MAX_TILE_LOSSES)
-            error_set(fail(b, tile->source), ST_UNAVAILABLE,
-                      "%d encoders were lost while they held this request's pictures",
-                      MAX_TILE_LOSSES);
+            tile->source->failure = *fault;
+        enqueue(b, tile, true, now);
     }
     close_batch(b, batch);
+}
+
+static void blame(struct batcher *b, struct tile *tile) {
+    struct tile_source *source = tile->source;
+    source->n_doubtful += !tile->doubtful;
+    tile->doubtful = true;
+    if (source->blamed_for != tile->batch->encoder->serial)
+        isolation_blame(&b->isolation, &source->suspicion, tile->batch == b->trial,
+                        &source->failure);
+    source->blamed_for = tile->batch->encoder->serial;
+}
+
+/* A request is cleared once every tile that was at a death has been encoded. */
+static void acquit(struct batcher *b, struct tile *tile) {
+    struct tile_source *source = tile->source;
+    tile->doubtful = false;
+    source->suspicion.deaths_alone = 0;
+    if (--source->n_doubtful == 0) {
+        source->suspicion = (struct suspicion){0};
+        file(b, source, true);
+    }
 }
 
 static void finish_tile(struct batcher *b, struct batch *batch, uint64_t now) {
@@ -259,7 +339,8 @@ static void finish_tile(struct batcher *b, struct batch *batch, uint64_t now) {
     if (tile) {
         struct job_report *report = tile->source->job->report;
         report->encode_ns = MAX(report->encode_ns, took);
-        tile->losses = 0;
+        if (tile->doubtful)
+            acquit(b, tile);
     }
     batch->rows_done = 0;
     batch->encoder->running--;
@@ -297,15 +378,24 @@ void batcher_refused(struct batcher *b, struct member *encoder, const Pb__Encode
     struct batch *batch = find_batch(b, encoder, refusal->batch);
     struct error fault;
     error_set(&fault, ST_INVALID, "the encoder refused a picture: %s", refusal->reason);
+    if (refusal->refused)
+        pool_rest(encoder, now);
     if (batch)
-        take_back(b, batch, &fault, now);
+        take_back(b, batch, refusal->refused ? NULL : &fault, now);
 }
 
-void batcher_lost(struct batcher *b, struct member *encoder, uint64_t now) {
+void batcher_lost(struct batcher *b, struct member *encoder, bool died, uint64_t now) {
+    isolation_forget(&b->isolation, encoder);
     /* The newest first, since each goes to the front. */
     for (struct batch *batch = TAILQ_LAST(&b->batches, batch_list), *older; batch; batch = older) {
         older = TAILQ_PREV(batch, batch_list, entry);
-        if (batch->encoder == encoder)
-            take_back(b, batch, NULL, now);
+        if (batch->encoder != encoder)
+            continue;
+        for (uint32_t i = batch->n_done; i < batch->n_tiles; i++) {
+            b->config->metrics->tiles_retried += batch->tiles[i] != NULL;
+            if (died && batch->tiles[i])
+                blame(b, batch->tiles[i]);
+        }
+        take_back(b, batch, NULL, now);
     }
 }

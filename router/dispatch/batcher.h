@@ -1,12 +1,13 @@
 /* batcher.h: the tile queue, and the batches in flight at encoders. No I/O and no timer: an encoder
  * with a free slot gets whatever waits, so batches grow only while encoders are busy.
  *
- * Requests are served in order of arrival, but one that has had a whole batch's worth of patches
- * goes to the back. A tile too large for a batch goes alone, one to an encoder at a time, and
- * others pass it meanwhile. The batcher links its caller's structs, and owns none of them. */
+ * Requests are served by priority and then by arrival, but one that has had a whole batch's worth
+ * of patches goes behind its equals. A tile too large for a batch goes alone, one to an encoder at
+ * a time, and others pass it meanwhile. The batcher links its caller's structs, and owns none of
+ * them. */
 #pragma once
 
-#include "router/dispatch/pool.h"
+#include "router/dispatch/isolation.h"
 
 struct batch;
 struct tile_source;
@@ -20,32 +21,36 @@ struct tile {
     TAILQ_ENTRY(tile) entry;
     struct batch *batch; /* NULL while queued */
     uint32_t place;      /* in that batch */
-    uint32_t losses;
+    bool doubtful;       /* an encoder died with it, and none has encoded it since */
     uint64_t queued_at;
-};
-
-/* One request's tiles. Set the first field and leave the rest zero. */
-struct tile_source {
-    const struct job_spec *job;
-
-    TAILQ_ENTRY(tile_source) entry;
-    TAILQ_HEAD(, tile) queue;
-    uint32_t n_queued;
-    uint64_t patches_this_turn;
-    bool suspect;         /* its batch went wrong, so it shares no more batches */
-    bool failed;          /* listed among the failed, in place of the waiting */
-    struct error failure; /* why */
 };
 
 TAILQ_HEAD(source_list, tile_source);
 
+/* One request's tiles. Set the first group of fields and leave the rest zero. */
+struct tile_source {
+    const struct job_spec *job;
+    int32_t priority;
+
+    TAILQ_ENTRY(tile_source) entry;
+    struct source_list *list; /* NULL while no tile is queued */
+    TAILQ_HEAD(, tile) queue;
+    uint32_t n_queued, n_doubtful;
+    uint64_t patches_this_turn;
+    struct suspicion suspicion;
+    uint64_t blamed_for;  /* the serial of the last encoder to die with its tiles */
+    bool apart;           /* its batch was found wrong, so it shares no more batches */
+    struct error failure; /* ST_OK until it has failed */
+};
+
 struct batcher {
     const struct dispatch_config *config;
     struct pool *pool;
-    struct source_list waiting; /* those with queued tiles */
-    struct source_list failed;
+    struct source_list waiting, suspects, failed;
     TAILQ_HEAD(batch_list, batch) batches;
-    uint64_t last_batch, n_queued;
+    struct isolation isolation;
+    struct batch *trial; /* among the batches; or NULL */
+    uint64_t last_batch, n_queued, queued_patches;
 };
 
 void batcher_init(struct batcher *b, const struct dispatch_config *config, struct pool *pool);
@@ -55,11 +60,10 @@ void batcher_free(struct batcher *b);
 void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
 /* For a tile that is queued or in a batch. */
 void batcher_remove(struct batcher *b, struct tile *tile);
+void batcher_set_priority(struct batcher *b, struct tile_source *source, int32_t priority);
 /* Sends batches until no tile waits or no encoder has a slot. */
 void batcher_start(struct batcher *b, uint64_t now);
 
-/* The job that is next in line, or NULL. */
-const struct job_spec *batcher_next(const struct batcher *b);
 /* A job that cannot be encoded and why, or NULL. It is named until its tiles are removed. */
 const struct job_spec *batcher_failure(const struct batcher *b, struct error *why);
 
@@ -67,8 +71,9 @@ const struct job_spec *batcher_failure(const struct batcher *b, struct error *wh
  * the batcher lets go of the tile. A piece of the wrong size or place counts as a refusal. */
 struct tile *batcher_encoded(struct batcher *b, struct member *encoder,
                              const Pb__EncodedTile *piece, uint64_t now);
-/* Requests that shared the batch are tried one by one; one that was alone in it fails. */
+/* If the encoder was only full, the tiles wait again. Otherwise requests that shared the batch are
+ * tried one by one, and one that was alone in it fails. */
 void batcher_refused(struct batcher *b, struct member *encoder, const Pb__EncodeFailed *refusal,
                      uint64_t now);
-/* Its tiles go back to the front of the queue, a bounded number of times. */
-void batcher_lost(struct batcher *b, struct member *encoder, uint64_t now);
+/* Its tiles go back to the front of the queue. */
+void batcher_lost(struct batcher *b, struct member *encoder, bool died, uint64_t now);

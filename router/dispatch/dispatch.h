@@ -33,7 +33,15 @@ void dispatch_fail_all(struct dispatch *d, const struct error *failure);
 struct member *dispatch_join(struct dispatch *d, const Pb__Hello *hello, void *link, uint64_t now);
 /* May take bytes fields out of the message. */
 void dispatch_receive(struct dispatch *d, struct member *from, Pb__Message *message, uint64_t now);
-void dispatch_leave(struct dispatch *d, struct member *member, const char *reason, uint64_t now);
+/* Unless it `died`, it left in good order, and no request is blamed. */
+void dispatch_leave(struct dispatch *d, struct member *member, const char *reason, bool died,
+                    uint64_t now);
+/* Takes the live members with this id out of their pool at every router, or with `undo` asks them
+ * back. Returns how many there are. */
+uint32_t dispatch_drain(struct dispatch *d, const char *id, bool undo);
 
+/* Call after each turn of the loop. Sends workers a few MiB of the rows that they have asked for,
+ * so that copying them holds no stream up, and returns whether more are ready. */
+bool dispatch_send_rows(struct dispatch *d);
 /* Call several times a second. Only retries and deadlines wait for it. */
 void dispatch_tick(struct dispatch *d, uint64_t now);

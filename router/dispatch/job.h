@@ -23,7 +23,7 @@ struct given_rows {
 struct job_spec {
     void *owner;
     const struct prompt *prompt;
-    /* Gives the trace id, the sampling and the stopping; the dispatcher fills in the rest. */
+    /* Gives the trace id, priority, sampling and stopping; the dispatcher fills in the rest. */
     const Pb__Submit *settings;
     struct job_report *report;
     const struct given_rows *given; /* NULL if the spans are tiles */
@@ -54,5 +54,5 @@ struct dispatch_config {
     bool cross_request_batching;
     uint32_t max_cuts; /* at once */
     uint64_t pixel_memory, embedding_memory;
-    uint64_t pool_wait_ns;
+    uint64_t pool_wait_ns, queue_wait_ns;
 };

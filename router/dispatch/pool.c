@@ -3,27 +3,40 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-enum { GONE_MEMBERS_KEPT = 32 };
+enum {
+    GONE_MEMBERS_KEPT = 32,
+    PROMPT_TOKENS_A_SEQUENCE = 256, /* so many to prefill weigh as much as a running sequence */
+};
+
+#define REST_NS (100 * NS_PER_MS)
+#define SPEED_KEPT_NS (10 * NS_PER_S)
+#define SPEED_DECAY 0.9 /* at each measurement */
+#define SPEED_NOISE 2.0 /* equal members differ by up to this factor with their batch sizes */
 
 const char *pool_role_name(Pb__Role role) {
     return role == PB__ROLE__ROLE_ENCODER ? "encoder" : "worker";
 }
 
-enum status pool_check_hello(const Pb__Hello *hello, const char *fingerprint, struct error *err) {
+enum status pool_check_hello(const Pb__Hello *hello, const char *fingerprint, uint32_t row_width,
+                             struct error *err) {
     if (strcmp(hello->fingerprint, fingerprint) != 0)
         return error_set(err, ST_INVALID,
                          "the router serves another model: its fingerprint is %.12s, and this "
                          "%s's is %.12s",
                          fingerprint, pool_role_name(hello->role), hello->fingerprint);
     bool has_capacity = hello->role == PB__ROLE__ROLE_ENCODER
-                            ? hello->max_batch_patches && hello->batch_slots && hello->row_width
+                            ? hello->max_batch_patches && hello->batch_slots
                             : hello->max_model_len && hello->max_num_seqs;
     if (!has_capacity)
         return error_set(err, ST_INVALID, "the %s announced no capacity",
                          pool_role_name(hello->role));
+    if (hello->role == PB__ROLE__ROLE_ENCODER && hello->row_width != row_width)
+        return error_set(err, ST_INVALID, "the encoder's rows have %u values, and the model's %u",
+                         hello->row_width, row_width);
     return ST_OK;
 }
 
@@ -50,7 +63,7 @@ static bool is_ready(const struct member *member, Pb__Role role) {
     return member->state == MEMBER_READY && member->hello->role == role;
 }
 
-static void measure(struct pool *pool) {
+static void find_limits(struct pool *pool) {
     uint32_t tokens = UINT32_MAX, patches = UINT32_MAX;
     const struct member *member;
     TAILQ_FOREACH(member, &pool->members, entry) {
@@ -83,8 +96,11 @@ static void succeed(struct pool *pool, struct member *member) {
     member->last_exit = old->last_exit;
     old->last_exit = NULL;
     /* A process that dials again still counts from its start. */
-    if (old->hello->pid == member->hello->pid && strcmp(old->hello->host, member->hello->host) == 0)
+    if (old->hello->pid == member->hello->pid &&
+        strcmp(old->hello->host, member->hello->host) == 0) {
         member->load = old->load;
+        member->has_reported = old->has_reported;
+    }
     forget(pool, old);
 }
 
@@ -95,17 +111,22 @@ struct member *pool_join(struct pool *pool, const Pb__Hello *hello, void *link) 
     TAILQ_INSERT_TAIL(&pool->members, member, entry);
     if (hello->role == PB__ROLE__ROLE_ENCODER)
         pool->row_width = hello->row_width;
-    measure(pool);
+    find_limits(pool);
     return member;
 }
 
+void pool_set_state(struct pool *pool, struct member *member, enum member_state state) {
+    member->state = state;
+    find_limits(pool);
+}
+
 void pool_leave(struct pool *pool, struct member *member, const char *reason) {
-    member->state = MEMBER_GONE;
+    pool_set_state(pool, member, MEMBER_GONE);
     member->link = NULL;
-    member->load.running = member->load.waiting = member->load.kv_pages_used = 0;
+    member->load.backlog = member->load.running = member->load.waiting =
+        member->load.kv_pages_used = 0;
     free(member->last_exit);
     member->last_exit = xstrdup(reason);
-    measure(pool);
 
     struct member *oldest = NULL;
     int gone = 0;
@@ -121,22 +142,61 @@ static uint64_t growth(uint64_t before, uint64_t now) {
     return now >= before ? now - before : now;
 }
 
-void pool_report(struct pool *pool, struct member *member, const Pb__Load *load) {
-    struct metrics *m = pool->metrics;
-    const Pb__Load *before = &member->load;
+static void measure(struct member *member, uint64_t spent_us, uint64_t units, uint64_t now) {
+    if (!spent_us && !units)
+        return;
+    member->spent_ns = member->spent_ns * SPEED_DECAY + (double)(spent_us * NS_PER_US);
+    member->units = member->units * SPEED_DECAY + (double)units;
+    member->measured_at = now;
+}
+
+static void count_steps(struct metrics *m, struct member *worker, const Pb__Load *before,
+                        const Pb__Load *load, uint64_t now) {
+    uint64_t steps = growth(before->steps, load->steps);
+    m->steps += steps;
+    m->preemptions += growth(before->preemptions, load->preemptions);
+    m->expert_blocks += growth(before->expert_blocks, load->expert_blocks);
+    m->experts_touched += growth(before->experts_touched, load->experts_touched);
+    /* A step with a prompt in it says more about the prompt than about the worker. */
+    if (steps && !before->backlog && load->running <= before->running)
+        measure(worker, growth(before->busy_us, load->busy_us), steps, now);
+}
+
+void pool_report(struct pool *pool, struct member *member, const Pb__Load *load, uint64_t now) {
+    /* What it did before it met this router would show as a burst. */
+    const Pb__Load *before = member->has_reported ? &member->load : load;
+    pool_counters(pool, member->hello->role)->busy_us += growth(before->busy_us, load->busy_us);
     if (member->hello->role == PB__ROLE__ROLE_ENCODER) {
-        m->encoder_busy_us += growth(before->busy_us, load->busy_us);
+        measure(member, growth(before->busy_us, load->busy_us), growth(before->done, load->done),
+                now);
+        member->for_others = load->backlog - MIN(load->backlog, member->patches);
     } else {
-        m->worker_busy_us += growth(before->busy_us, load->busy_us);
-        m->steps += growth(before->steps, load->steps);
-        m->preemptions += growth(before->preemptions, load->preemptions);
-        m->expert_blocks += growth(before->expert_blocks, load->expert_blocks);
-        m->experts_touched += growth(before->experts_touched, load->experts_touched);
+        count_steps(pool->metrics, member, before, load, now);
         uint32_t all = load->running + load->waiting;
         member->for_others = all - MIN(all, member->running);
     }
     member->load = *load;
     member->load.base = (ProtobufCMessage){0};
+    member->has_reported = true;
+    member->unreported = 0;
+}
+
+void pool_rest(struct member *member, uint64_t now) {
+    member->rests_until = now + REST_NS;
+}
+
+void pool_tick(struct pool *pool, uint64_t now) {
+    struct member *member;
+    TAILQ_FOREACH(member, &pool->members, entry) {
+        if (now >= member->rests_until)
+            member->rests_until = 0;
+        if (!member->running && now - member->measured_at > SPEED_KEPT_NS)
+            member->spent_ns = member->units = 0;
+    }
+}
+
+struct pool_counters *pool_counters(const struct pool *pool, Pb__Role role) {
+    return role == PB__ROLE__ROLE_ENCODER ? &pool->metrics->encoders : &pool->metrics->workers;
 }
 
 uint32_t pool_count_ready(const struct pool *pool, Pb__Role role) {
@@ -147,22 +207,64 @@ uint32_t pool_count_ready(const struct pool *pool, Pb__Role role) {
     return count;
 }
 
-/* How full it would be with one more request. */
-static double worker_load(const struct member *worker) {
-    return (1.0 + worker->running + worker->for_others) / worker->hello->max_num_seqs;
+bool pool_is_open(const struct member *member, Pb__Role role) {
+    return is_ready(member, role) && !member->rests_until && !member->held_here &&
+           member->hold != PB__HOLDER__HOLD_OTHERS;
 }
 
-struct member *pool_pick_worker(const struct pool *pool, uint64_t except) {
-    struct member *best = NULL, *member;
-    TAILQ_FOREACH(member, &pool->members, entry)
-        if (is_ready(member, PB__ROLE__ROLE_WORKER) && member->serial != except &&
-            (!best || worker_load(member) < worker_load(best)))
-            best = member;
+bool pool_is_idle(const struct member *member) {
+    return !member->running && !member->load.running && !member->load.waiting;
+}
+
+uint64_t pool_work(const struct member *member) {
+    bool is_encoder = member->hello->role == PB__ROLE__ROLE_ENCODER;
+    return member->for_others + (is_encoder ? member->patches : member->running);
+}
+
+double pool_pace(const struct member *member) {
+    return member->units > 0 ? member->spent_ns / member->units : 0;
+}
+
+static double best_pace(const struct pool *pool, Pb__Role role) {
+    double best = 0;
+    const struct member *member;
+    TAILQ_FOREACH(member, &pool->members, entry) {
+        double pace = is_ready(member, role) ? pool_pace(member) : 0;
+        if (pace > 0 && (best == 0 || pace < best))
+            best = pace;
+    }
     return best;
 }
 
-bool pool_has_slot(const struct member *member) {
-    return is_ready(member, PB__ROLE__ROLE_ENCODER) && member->batches < member->hello->batch_slots;
+static double slowness(const struct member *member, double best) {
+    return best > 0 ? MAX(1, pool_pace(member) / best / SPEED_NOISE) : 1;
+}
+
+double pool_slowness(const struct pool *pool, const struct member *member) {
+    return slowness(member, best_pace(pool, member->hello->role));
+}
+
+/* In proportion to the time that one more request would take there, at equal speed. */
+static double crowding(const struct member *worker, size_t n_tokens) {
+    double sequences = (double)pool_work(worker) + 1;
+    double to_prefill = (double)(worker->load.backlog + worker->unreported + n_tokens);
+    double turns = MAX(1, sequences / worker->hello->max_num_seqs);
+    return (sequences + to_prefill / PROMPT_TOKENS_A_SEQUENCE) * turns;
+}
+
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens) {
+    double pace = best_pace(pool, PB__ROLE__ROLE_WORKER), soonest = 0;
+    struct member *best = NULL, *member;
+    TAILQ_FOREACH(member, &pool->members, entry) {
+        if (!pool_is_open(member, PB__ROLE__ROLE_WORKER))
+            continue;
+        double time = crowding(member, n_tokens) * slowness(member, pace);
+        if (!best || time < soonest) {
+            best = member;
+            soonest = time;
+        }
+    }
+    return best;
 }
 
 void pool_gauges(const struct pool *pool, struct gauges *g) {

@@ -5,7 +5,12 @@
 
 #include "router/dispatch/job.h"
 
-enum member_state { MEMBER_READY, MEMBER_DRAINING, MEMBER_GONE };
+enum member_state {
+    MEMBER_READY,
+    MEMBER_SET_ASIDE, /* it finishes its work and stays */
+    MEMBER_LEAVING,   /* it finishes its work and exits */
+    MEMBER_GONE,
+};
 
 struct member {
     TAILQ_ENTRY(member) entry;
@@ -15,12 +20,22 @@ struct member {
     enum member_state state;
     char *last_exit; /* why it, or the last member with its id, left; or NULL */
     Pb__Load load;   /* its latest report */
+    bool has_reported;
 
-    uint32_t running;    /* this router's requests or tiles */
-    uint32_t for_others; /* worker: other routers' requests */
-    uint32_t batches;    /* encoder: in flight */
-    uint64_t patches;    /* in them */
-    bool has_large;      /* one of them is a tile past max_batch_patches */
+    uint32_t running;     /* this router's requests or tiles */
+    uint64_t for_others;  /* other routers' requests or patches */
+    uint64_t unreported;  /* worker: tokens submitted since that report */
+    uint64_t rests_until; /* after it turned work down; or 0 */
+    Pb__Holder hold;      /* whose suspects it is kept for, by its own word */
+    bool held_here;       /* this router has asked for it */
+
+    /* Its recent speed: the time that so many decode steps, or patches, took. */
+    double spent_ns, units;
+    uint64_t measured_at;
+
+    uint32_t batches; /* encoder: in flight */
+    uint64_t patches; /* in them */
+    bool has_large;   /* one of them is a tile past max_batch_patches */
 };
 
 struct pool {
@@ -34,7 +49,8 @@ struct pool {
 };
 
 /* Why a member may not join, if so. Any thread. */
-enum status pool_check_hello(const Pb__Hello *hello, const char *fingerprint, struct error *err);
+enum status pool_check_hello(const Pb__Hello *hello, const char *fingerprint, uint32_t row_width,
+                             struct error *err);
 const char *pool_role_name(Pb__Role role);
 
 void pool_init(struct pool *pool, struct metrics *metrics);
@@ -42,12 +58,26 @@ void pool_free(struct pool *pool);
 /* The result is valid until it is given to pool_leave. */
 struct member *pool_join(struct pool *pool, const Pb__Hello *hello, void *link);
 void pool_leave(struct pool *pool, struct member *member, const char *reason);
+void pool_set_state(struct pool *pool, struct member *member, enum member_state state);
 /* Adds to the metrics what the member has done since its last report. */
-void pool_report(struct pool *pool, struct member *member, const Pb__Load *load);
+void pool_report(struct pool *pool, struct member *member, const Pb__Load *load, uint64_t now);
+/* Keeps work away for a moment from a member that is full. */
+void pool_rest(struct member *member, uint64_t now);
+/* Ends rests, and forgets old speeds, so that a member that seemed slow is tried again. */
+void pool_tick(struct pool *pool, uint64_t now);
 
+struct pool_counters *pool_counters(const struct pool *pool, Pb__Role role);
 uint32_t pool_count_ready(const struct pool *pool, Pb__Role role);
-/* The least loaded ready worker but the one with serial `except`, or NULL. */
-struct member *pool_pick_worker(const struct pool *pool, uint64_t except);
-/* Whether the member is a ready encoder that can take another batch. */
-bool pool_has_slot(const struct member *member);
+/* Whether it is ready, and neither resting nor held. */
+bool pool_is_open(const struct member *member, Pb__Role role);
+/* Whether it has nothing from any router. */
+bool pool_is_idle(const struct member *member);
+/* A worker's requests or an encoder's patches, from all routers. */
+uint64_t pool_work(const struct member *member);
+/* Its time for a step or a patch, in ns; 0 if unknown. */
+double pool_pace(const struct member *member);
+/* How many times slower than the best of its pool the member surely is; at least 1. */
+double pool_slowness(const struct pool *pool, const struct member *member);
+/* The open worker that would finish a prompt of this length soonest, or NULL. */
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens);
 void pool_gauges(const struct pool *pool, struct gauges *g);

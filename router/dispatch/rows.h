@@ -28,7 +28,6 @@ static inline size_t rows_row_bytes(Pb__RowType type, uint32_t width) {
     return width * dtype_size(rows_dtype(type));
 }
 
-/* Sends the run's rows from the span's row `from` on, in pieces. */
-void rows_send(struct row_sink *sink, uint32_t span, const struct row_run *run, uint32_t from);
-/* Answers a worker from the rows that came with the job. */
-void rows_send_given(struct row_sink *sink, const Pb__WantRows *want);
+/* Sends one piece of the run, from the span's row `from` on, and returns its rows. */
+uint32_t rows_send_piece(struct row_sink *sink, uint32_t span, const struct row_run *run,
+                         uint32_t from);

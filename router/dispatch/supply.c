@@ -6,14 +6,17 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-enum slot_state { SLOT_EMPTY, SLOT_CUTTING, SLOT_ENCODING, SLOT_ENCODED };
+enum { SENT_BYTES_A_TURN = 4 << 20 };
+
+enum slot_state { SLOT_EMPTY, SLOT_CUTTING, SLOT_ENCODING, SLOT_ENCODED, SLOT_GIVEN };
 
 /* One span. */
 struct slot {
     struct tile tile; /* first, to find the slot by */
     TAILQ_ENTRY(slot) entry;
+    struct slot_list *list;
     enum slot_state state;
-    bool wanted;
+    bool wanted, made;
     uint64_t reserved;    /* of the embedding memory */
     struct row_run *runs; /* what has come, kept until the whole tile has been sent */
     uint32_t n_runs, rows_sent;
@@ -50,6 +53,7 @@ void supply_init(struct supply *s, const struct dispatch_config *config, const s
     TAILQ_INIT(&s->wanted);
     TAILQ_INIT(&s->early);
     TAILQ_INIT(&s->unasked);
+    TAILQ_INIT(&s->sending);
 }
 
 /* Encoders choose the type of their rows, so this allows for the wider. */
@@ -60,18 +64,51 @@ static uint64_t rows_room(const struct supply *s, const struct prompt_span *span
 static void move_to(struct feed *feed, struct feed_list *list) {
     if (feed->list)
         TAILQ_REMOVE(feed->list, feed, entry);
-    if (list)
-        TAILQ_INSERT_TAIL(list, feed, entry);
     feed->list = list;
+    if (!list)
+        return;
+    struct feed *ahead = TAILQ_LAST(list, feed_list);
+    while (ahead && ahead->source.priority > feed->source.priority)
+        ahead = TAILQ_PREV(ahead, feed_list, entry);
+    if (ahead)
+        TAILQ_INSERT_AFTER(list, ahead, feed, entry);
+    else
+        TAILQ_INSERT_HEAD(list, feed, entry);
+}
+
+/* The run that holds the slot's next row to send, or NULL if that has not come. */
+static const struct row_run *next_run(const struct slot *slot) {
+    for (uint32_t i = 0; i < slot->n_runs; i++)
+        if (slot->rows_sent < slot->runs[i].first_row + slot->runs[i].count)
+            return &slot->runs[i];
+    return NULL;
+}
+
+/* Lists the slot where it now belongs, keeping its place if it can. */
+static void file_slot(struct supply *s, struct slot *slot) {
+    struct slot_list *list = NULL;
+    if (slot->wanted && next_run(slot))
+        list = &s->sending;
+    else if (slot->state == SLOT_ENCODED)
+        list = &s->unasked;
+    if (list == slot->list)
+        return;
+    if (slot->list)
+        TAILQ_REMOVE(slot->list, slot, entry);
+    if (list)
+        TAILQ_INSERT_TAIL(list, slot, entry);
+    slot->list = list;
 }
 
 /* Finds the feed's next cut and lists it accordingly, keeping its place if it can. */
 static void review(struct supply *s, struct feed *feed) {
     struct feed_list *list = NULL;
     for (uint32_t i = 0; i < feed->prompt->n_spans && list != &s->wanted; i++) {
-        const struct picture *picture = &feed->pictures[feed->prompt->spans[i].picture];
         const struct slot *slot = &feed->slots[i];
-        if (slot->state != SLOT_EMPTY || picture->cut)
+        if (slot->state != SLOT_EMPTY)
+            continue;
+        const struct picture *picture = &feed->pictures[feed->prompt->spans[i].picture];
+        if (picture->cut)
             continue;
         if (slot->wanted || (!list && !picture->made)) {
             list = slot->wanted ? &s->wanted : &s->early;
@@ -111,6 +148,14 @@ static enum status check_budgets(const struct supply *s, const struct prompt *pr
     return ST_OK;
 }
 
+static void lend_rows(struct slot *slot, const struct given_rows *given, uint32_t span) {
+    struct row_run run = {0, slot->tile.rows, given->type, given->row_bytes,
+                          given->data + given->first_rows[span] * given->row_bytes};
+    slot->state = SLOT_GIVEN;
+    slot->runs = xmemdup(&run, sizeof run);
+    slot->n_runs = 1;
+}
+
 struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, struct error *err) {
     const struct job_spec *job = sink->job;
     const struct prompt *prompt = job->prompt;
@@ -118,6 +163,7 @@ struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, 
         return NULL;
     struct feed *feed = xcalloc(1, sizeof *feed + prompt->n_spans * sizeof *feed->slots);
     feed->source.job = job;
+    feed->source.priority = job->settings->priority;
     feed->prompt = prompt;
     feed->sink = sink;
     feed->pictures = xcalloc(prompt->n_pictures, sizeof *feed->pictures);
@@ -128,6 +174,8 @@ struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, 
         feed->slots[i].tile =
             (struct tile){.source = &feed->source, .patches = span->patches, .rows = span->rows};
         feed->slots[i].wanted = job->encode_only;
+        if (job->given)
+            lend_rows(&feed->slots[i], job->given, i);
     }
     review(s, feed);
     return feed;
@@ -146,23 +194,29 @@ static void reserve_rows(struct supply *s, struct slot *slot, uint64_t bytes) {
 }
 
 static void drop_runs(struct slot *slot) {
-    while (slot->n_runs)
-        free(slot->runs[--slot->n_runs].data);
+    for (uint32_t i = 0; i < slot->n_runs && slot->state != SLOT_GIVEN; i++)
+        free(slot->runs[i].data);
     free(slot->runs);
+    slot->n_runs = 0;
     slot->runs = NULL;
 }
 
 static void empty(struct supply *s, struct slot *slot) {
     if (slot->state == SLOT_ENCODING)
         batcher_remove(s->batcher, &slot->tile);
-    if (slot->state == SLOT_ENCODED)
-        TAILQ_REMOVE(&s->unasked, slot, entry);
     drop_pixels(s, slot);
     drop_runs(slot);
     reserve_rows(s, slot, 0);
     slot->state = SLOT_EMPTY;
     slot->wanted = false;
     slot->rows_sent = 0;
+    file_slot(s, slot);
+}
+
+static void unwant(struct supply *s, struct slot *slot) {
+    slot->wanted = false;
+    slot->rows_sent = 0;
+    file_slot(s, slot);
 }
 
 void supply_close(struct supply *s, struct feed *feed) {
@@ -177,25 +231,35 @@ void supply_close(struct supply *s, struct feed *feed) {
 }
 
 void supply_forget(struct supply *s, struct feed *feed) {
-    for (uint32_t i = 0; i < feed->prompt->n_spans; i++) {
-        feed->slots[i].wanted = false;
-        feed->slots[i].rows_sent = 0;
-    }
+    for (uint32_t i = 0; i < feed->prompt->n_spans; i++)
+        unwant(s, &feed->slots[i]);
     review(s, feed);
 }
 
-/* Rows are passed on as they come, so that a large tile's never hold the loop up all at once. */
-static void deliver(struct supply *s, struct feed *feed, uint32_t span) {
-    struct slot *slot = &feed->slots[span];
-    for (uint32_t i = 0; i < slot->n_runs; i++) {
-        const struct row_run *run = &slot->runs[i];
-        rows_send(feed->sink, span, run, slot->rows_sent);
-        slot->rows_sent = MAX(slot->rows_sent, run->first_row + run->count);
-    }
-    if (slot->state == SLOT_ENCODED) {
+/* For a slot among the sending. Returns the bytes sent. */
+static size_t send_piece(struct supply *s, struct slot *slot) {
+    struct feed *feed = (struct feed *)slot->tile.source;
+    const struct row_run *run = next_run(slot);
+    uint32_t count =
+        rows_send_piece(feed->sink, (uint32_t)(slot - feed->slots), run, slot->rows_sent);
+    size_t bytes = count * run->row_bytes;
+    slot->rows_sent += count;
+    if (slot->rows_sent < slot->tile.rows) {
+        file_slot(s, slot);
+    } else if (slot->state == SLOT_GIVEN) {
+        unwant(s, slot);
+    } else {
         empty(s, slot);
         feed->n_delivered++;
     }
+    return bytes;
+}
+
+bool supply_send(struct supply *s) {
+    for (size_t sent = 0; sent < SENT_BYTES_A_TURN && !TAILQ_EMPTY(&s->sending);)
+        sent += send_piece(s, TAILQ_FIRST(&s->sending));
+    supply_start(s);
+    return !TAILQ_EMPTY(&s->sending);
 }
 
 void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now) {
@@ -203,13 +267,29 @@ void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, 
         uint32_t span = want->spans[i];
         if (span >= feed->prompt->n_spans)
             continue;
-        struct picture *picture = &feed->pictures[feed->prompt->spans[span].picture];
-        if (feed->slots[span].state == SLOT_EMPTY && picture->made)
-            picture->due_at = now;
-        feed->slots[span].wanted = true;
-        deliver(s, feed, span);
+        struct slot *slot = &feed->slots[span];
+        if (slot->state == SLOT_EMPTY && slot->made)
+            feed->pictures[feed->prompt->spans[span].picture].due_at = now;
+        slot->wanted = true;
+        file_slot(s, slot);
     }
     review(s, feed);
+}
+
+void supply_set_priority(struct supply *s, struct feed *feed, int32_t priority) {
+    batcher_set_priority(s->batcher, &feed->source, priority);
+    move_to(feed, feed->list);
+}
+
+bool supply_is_queued(const struct feed *feed) {
+    return feed->list || feed->source.n_queued;
+}
+
+bool supply_owes_rows(const struct feed *feed) {
+    for (uint32_t i = 0; i < feed->prompt->n_spans; i++)
+        if (feed->slots[i].wanted)
+            return true;
+    return false;
 }
 
 /* A cut makes the picture's missing tiles from the first that is needed, since a worker reads in
@@ -257,13 +337,19 @@ static bool start_cut(struct supply *s, struct feed *feed) {
     return true;
 }
 
-/* Nothing passes a picture that waits for memory, or a large one might wait for ever. */
+/* Nothing passes a wanted picture that waits for memory, or a large one might wait for ever. One
+ * that is not wanted yet cannot push rows out, so it must not hold up those that can. */
+static bool start_next_cut(struct supply *s) {
+    struct feed *wanted = TAILQ_FIRST(&s->wanted), *early = TAILQ_FIRST(&s->early);
+    if (early && (!wanted || early->source.priority < wanted->source.priority) &&
+        start_cut(s, early))
+        return true;
+    return wanted && start_cut(s, wanted);
+}
+
 void supply_start(struct supply *s) {
-    while (s->n_cuts < s->config->max_cuts) {
-        struct feed *feed = TAILQ_FIRST(TAILQ_EMPTY(&s->wanted) ? &s->early : &s->wanted);
-        if (!feed || !start_cut(s, feed))
-            return;
-    }
+    while (s->n_cuts < s->config->max_cuts && start_next_cut(s))
+        continue;
 }
 
 static void queue_tiles(struct supply *s, const struct cut *cut, struct image *tiles,
@@ -274,6 +360,8 @@ static void queue_tiles(struct supply *s, const struct cut *cut, struct image *t
         if (slot->state != SLOT_CUTTING)
             continue;
         slot->state = SLOT_ENCODING;
+        s->config->metrics->tiles_remade += slot->made;
+        slot->made = true;
         slot->tile.image = tiles[i];
         tiles[i].pixels = NULL;
         s->pixel_bytes += image_bytes(slot->tile.image.size);
@@ -317,9 +405,11 @@ bool supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *piece)
         drop_pixels(s, slot);
         reserve_rows(s, slot, tile->rows * row_bytes);
         slot->state = SLOT_ENCODED;
-        TAILQ_INSERT_TAIL(&s->unasked, slot, entry);
     }
-    if (slot->wanted)
-        deliver(s, feed, (uint32_t)(slot - feed->slots));
-    return feed->source.job->encode_only && feed->n_delivered == feed->prompt->n_spans;
+    file_slot(s, slot);
+    if (!feed->source.job->encode_only)
+        return false;
+    while (slot->list == &s->sending)
+        send_piece(s, slot);
+    return feed->n_delivered == feed->prompt->n_spans;
 }

@@ -1,9 +1,10 @@
 /* supply.h: takes each span of a prompt from its image file to its worker: cut, queued, encoded,
- * and held until it is asked for. No I/O.
+ * and held until it is asked for. Rows that came with a request only take the last step. No I/O.
  *
  * A picture starts only once it has reserved both its pixels and its rows, so whatever has started
- * can finish. Pictures that a worker has asked for start first, and if memory is short they push
- * out rows that none has asked for yet; any tile can be made again. */
+ * can finish. They start by priority. Among equals those that a worker has asked for start first,
+ * and if memory is short they push out rows that none has asked for yet; any tile can be made
+ * again. */
 #pragma once
 
 #include "router/dispatch/batcher.h"
@@ -14,13 +15,15 @@ struct feed;
 struct slot;
 
 TAILQ_HEAD(feed_list, feed);
+TAILQ_HEAD(slot_list, slot);
 
 struct supply {
     const struct dispatch_config *config;
     const struct pool *pool;
     struct batcher *batcher;
-    struct feed_list wanted, early;      /* with a picture to cut, in turn */
-    TAILQ_HEAD(slot_list, slot) unasked; /* encoded, oldest first */
+    struct feed_list wanted, early; /* with a picture to cut, in turn */
+    struct slot_list unasked;       /* encoded, oldest first */
+    struct slot_list sending;       /* asked for, with rows to send */
     uint64_t pixel_bytes, embedding_bytes;
     uint32_t n_cuts;
 };
@@ -35,6 +38,14 @@ void supply_close(struct supply *s, struct feed *feed);
 /* Forgets what was asked for and sent, since the worker that asked has gone. */
 void supply_forget(struct supply *s, struct feed *feed);
 void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now);
+void supply_set_priority(struct supply *s, struct feed *feed, int32_t priority);
+/* Whether a picture waits to be cut, or a tile for an encoder. */
+bool supply_is_queued(const struct feed *feed);
+/* Whether the worker waits for rows that it has asked for. */
+bool supply_owes_rows(const struct feed *feed);
+
+/* Sends workers a few MiB of rows, and returns whether more are ready. */
+bool supply_send(struct supply *s);
 /* Starts every cut that may start. */
 void supply_start(struct supply *s);
 /* Takes the tiles' pixels; `tiles` is NULL if cutting failed. Returns the picture's job, or NULL if

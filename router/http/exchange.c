@@ -80,13 +80,13 @@ static void on_sent(h2o_generator_t *generator, h2o_req_t *req) {
         x->observer.drained(x->observer.context);
 }
 
-static const char *copy_text(h2o_req_t *req, h2o_iovec_t text) {
+const char *exchange_copy_text(h2o_req_t *req, h2o_iovec_t text) {
     return h2o_strdup(&req->pool, text.base, text.len).base;
 }
 
-static const char *copy_header(h2o_req_t *req, const char *name) {
+const char *exchange_copy_header(h2o_req_t *req, const char *name) {
     ssize_t at = h2o_find_header_by_str(&req->headers, name, strlen(name), -1);
-    return at < 0 ? "" : copy_text(req, req->headers.entries[at].value);
+    return at < 0 ? "" : exchange_copy_text(req, req->headers.entries[at].value);
 }
 
 struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req) {
@@ -96,11 +96,11 @@ struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req) {
         .all = all,
         .req = req,
         .fd = h2o_socket_get_fd(req->conn->callbacks->get_socket(req->conn)),
-        .request = {.method = copy_text(req, req->method),
-                    .path = copy_text(req, req->path_normalized),
-                    .content_type = copy_header(req, "content-type"),
-                    .authorization = copy_header(req, "authorization"),
-                    .request_id = copy_header(req, "x-request-id"),
+        .request = {.method = exchange_copy_text(req, req->method),
+                    .path = exchange_copy_text(req, req->path_normalized),
+                    .content_type = exchange_copy_header(req, "content-type"),
+                    .authorization = exchange_copy_header(req, "authorization"),
+                    .request_id = exchange_copy_header(req, "x-request-id"),
                     .body = req->entity.base ? req->entity.base : "",
                     .body_len = req->entity.len},
     };
@@ -148,6 +148,8 @@ static const char *reason_phrase(int status) {
 
 static void start_response(struct http_exchange *x, int status, const char *content_type) {
     h2o_req_t *req = x->req;
+    if (x->all->last)
+        req->http1_is_persistent = 0;
     req->res.status = status;
     req->res.reason = reason_phrase(status);
     h2o_add_header(&req->pool, &req->res.headers, H2O_TOKEN_CONTENT_TYPE, NULL, content_type,

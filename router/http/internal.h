@@ -11,9 +11,13 @@ struct exchanges {
     int hangups;
     uint32_t open;
     uint64_t unsent_bytes;
+    bool last; /* each reply closes its connection */
 };
 
 struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req);
+/* Strings that last as long as the request. An absent header is "". */
+const char *exchange_copy_text(h2o_req_t *req, h2o_iovec_t text);
+const char *exchange_copy_header(h2o_req_t *req, const char *name);
 /* For when `hangups` can be read; the context is the exchanges. */
 void exchanges_notice_hangups(void *context);
 

@@ -51,7 +51,8 @@ static void reword_too_large(h2o_filter_t *filter, h2o_req_t *req, h2o_ostream_t
     (void)filter;
     if (req->res.status == 413) {
         const struct http_server *s = server_of(req);
-        s->config.refused_long_body(s->config.context);
+        s->config.refused_long_body(s->config.context, exchange_copy_text(req, req->input.path),
+                                    exchange_copy_header(req, "x-request-id"));
         req->res.content_length = strlen(s->too_large_reply);
         h2o_set_header(&req->pool, &req->res.headers, H2O_TOKEN_CONTENT_TYPE,
                        H2O_STRLIT("application/json"), 1);
@@ -179,9 +180,13 @@ void http_server_watch(struct http_server *s, int fd, void (*ready)(void *contex
     h2o_socket_read_start(socket, on_readable);
 }
 
-void http_server_poll(struct http_server *s) {
-    h2o_evloop_run(s->context.loop, INT32_MAX);
+void http_server_poll(struct http_server *s, bool wait) {
+    h2o_evloop_run(s->context.loop, wait ? INT32_MAX : 0);
     connections_pace_uploads(s->connections);
+}
+
+void http_server_end_keep_alive(struct http_server *s) {
+    s->exchanges.last = true;
 }
 
 uint32_t http_server_connections(const struct http_server *s) {

@@ -18,7 +18,8 @@ struct http_config {
     double upload_timeout, slow_reader_timeout; /* seconds */
     /* Gets each request whole, and must end the exchange, now or later. */
     void (*handle)(void *context, struct http_exchange *x);
-    void (*refused_long_body)(void *context); /* in place of `handle` */
+    /* In place of `handle`. */
+    void (*refused_long_body)(void *context, const char *path, const char *request_id);
     void *context;
 };
 
@@ -33,8 +34,11 @@ const char *http_server_url(const struct http_server *s);
 /* Calls `ready` whenever the descriptor, which stays the caller's, can be read. Exchanges may be
  * written to only from such a callback, from `handle` or from an observer. */
 void http_server_watch(struct http_server *s, int fd, void (*ready)(void *context), void *context);
-/* Waits for something to happen, and runs its callbacks. */
-void http_server_poll(struct http_server *s);
+/* Runs the callbacks of what has happened, or with `wait` of what happens next. */
+void http_server_poll(struct http_server *s, bool wait);
+
+/* From now on each reply closes its connection, so that a balancer can move the client. */
+void http_server_end_keep_alive(struct http_server *s);
 
 uint32_t http_server_connections(const struct http_server *s);
 /* The size of the whole replies that their clients have not yet taken. */

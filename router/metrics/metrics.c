@@ -47,6 +47,13 @@ static void write_labelled(struct buf *out, const char *name, const char *label,
         buf_printf(out, "tessera_%s{%s=\"%s\"} %" PRIu64 "\n", name, label, keys[i], values[i]);
 }
 
+static void write_by_role(struct buf *out, const char *name, const char *type, uint64_t encoders,
+                          uint64_t workers, const char *help) {
+    write_head(out, name, type, help);
+    write_labelled(out, name, "role", (const char *[]){"encoder", "worker", NULL},
+                   (uint64_t[]){encoders, workers});
+}
+
 static void write_histogram(struct buf *out, const char *name, const struct histogram *h) {
     uint64_t count = 0;
     for (int i = 0; i < HISTOGRAM_BOUNDS; i++) {
@@ -73,13 +80,30 @@ static void write_gauges(const struct gauges *g, struct buf *out) {
     buf_printf(out, "tessera_kv_cache_usage_perc %g\n",
                g->kv_pages ? (double)g->kv_pages_used / (double)g->kv_pages : 0);
     write_one(out, "tile_queue_depth", type, g->tile_queue_depth, "Tiles waiting for an encoder.");
-    write_head(out, "members", type, "Ready members.");
-    write_labelled(out, "members", "role", (const char *[]){"encoder", "worker", NULL},
-                   (uint64_t[]){g->encoders, g->workers});
+    write_one(out, "worker_queue_depth", type, g->worker_queue_depth,
+              "This router's requests that wait for a worker, or for their turn at one.");
+    write_by_role(out, "members", type, g->encoders, g->workers, "Ready members.");
     write_head(out, "router_memory_bytes", type, "Held against each of the router's budgets.");
     write_labelled(out, "router_memory_bytes", "budget",
                    (const char *[]){"body", "pixel", "embedding", NULL},
                    (uint64_t[]){g->body_bytes, g->pixel_bytes, g->embedding_bytes});
+}
+
+static void write_faults(const struct metrics *m, struct buf *out) {
+    const char *type = "counter";
+    write_one(out, "request_migrations_total", type, m->migrations, "Moves to another worker.");
+    write_one(out, "request_stream_migrations_total", type, m->stream_migrations,
+              "Those of them that came after the first token.");
+    write_one(out, "encoder_tiles_retried_total", type, m->tiles_retried,
+              "Tiles taken back from a lost encoder.");
+    write_one(out, "encoder_tiles_remade_total", type, m->tiles_remade,
+              "Tiles made again because their rows were gone.");
+    write_by_role(out, "request_isolations_total", type, m->encoders.isolations,
+                  m->workers.isolations, "Requests to be tried alone after two deaths.");
+    write_by_role(out, "members_lost_total", type, m->encoders.lost, m->workers.lost,
+                  "Members that left without notice.");
+    write_one(out, "members_refused_total", type, m->members_refused,
+              "Members turned away for their model or capacity.");
 }
 
 static void write_counters(const struct metrics *m, struct buf *out) {
@@ -94,7 +118,6 @@ static void write_counters(const struct metrics *m, struct buf *out) {
                    (const char *[]){"invalid", "unauthorized", "not_found", "too_large",
                                     "overloaded", "unavailable", "internal", NULL},
                    m->errors);
-    write_one(out, "request_migrations_total", type, m->migrations, "Moves to another worker.");
     write_one(out, "num_preemptions_total", type, m->preemptions, "Sequences preempted.");
     write_one(out, "engine_steps_total", type, m->steps, "Steps that workers ran.");
     write_one(out, "encoder_tiles_total", type, m->encoder_tiles, "Tiles encoded.");
@@ -106,12 +129,13 @@ static void write_counters(const struct metrics *m, struct buf *out) {
     buf_printf(out,
                "tessera_busy_seconds_total{role=\"encoder\"} %.6f\n"
                "tessera_busy_seconds_total{role=\"worker\"} %.6f\n",
-               (double)m->encoder_busy_us / 1e6, (double)m->worker_busy_us / 1e6);
+               (double)m->encoders.busy_us / 1e6, (double)m->workers.busy_us / 1e6);
 }
 
 void metrics_write(const struct metrics *m, const struct gauges *g, struct buf *out) {
     write_gauges(g, out);
     write_counters(m, out);
+    write_faults(m, out);
     for (int stage = 0; stage < STAGE_COUNT; stage++) {
         write_head(out, stages[stage].name, "histogram", stages[stage].help);
         write_histogram(out, stages[stage].name, &m->stages[stage]);

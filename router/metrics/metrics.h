@@ -39,12 +39,20 @@ struct histogram {
     uint64_t sum_ns;
 };
 
+struct pool_counters {
+    uint64_t busy_us; /* from members' reports */
+    uint64_t lost, isolations;
+};
+
 struct metrics {
     uint64_t prompt_tokens, generation_tokens;
     uint64_t outcomes[OUTCOME_COUNT], errors[CAUSE_COUNT];
-    uint64_t encoder_tiles, encoder_batches, migrations;
+    uint64_t encoder_tiles, encoder_batches, tiles_retried, tiles_remade;
+    uint64_t migrations, stream_migrations;
+    struct pool_counters encoders, workers;
+    _Atomic uint64_t members_refused; /* also written by the listener's threads */
     /* Summed from members' reports. */
-    uint64_t preemptions, steps, expert_blocks, experts_touched, encoder_busy_us, worker_busy_us;
+    uint64_t preemptions, steps, expert_blocks, experts_touched;
     struct histogram stages[STAGE_COUNT];
 };
 
@@ -52,7 +60,7 @@ struct metrics {
 struct gauges {
     uint64_t requests_running, requests_waiting, requests_paused, requests_open, connections;
     uint64_t kv_pages_used, kv_pages;
-    uint64_t tile_queue_depth, encoders, workers;
+    uint64_t tile_queue_depth, worker_queue_depth, encoders, workers;
     uint64_t body_bytes, pixel_bytes, embedding_bytes;
 };
 

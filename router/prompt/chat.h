@@ -18,6 +18,6 @@ enum status chat_open(struct chat *chat, const char *dir, const char *template_f
                       json_t *default_kwargs, struct error *err);
 void chat_close(struct chat *chat);
 
-/* The caller frees `out`, after a failure too. */
+/* ST_TOO_LARGE if rendering passed a bound. The caller frees `out`, after a failure too. */
 enum status chat_render(const struct chat *chat, const struct prompt_chat *request,
                         size_t max_bytes, struct marked *out, struct error *err);

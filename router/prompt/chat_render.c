@@ -128,8 +128,11 @@ enum status chat_render(const struct chat *chat, const struct prompt_chat *reque
     enum status status = request->continue_final_message ? tag_final_message(messages, err) : ST_OK;
     struct template_input input = {chat->variables, user, max_bytes};
     if (status == ST_OK && template_render(chat->template, &input, out, err) != ST_OK) {
-        err->code = ST_INVALID;
-        status = error_prefix(err, "the chat template cannot render these messages");
+        if (err->code != ST_TOO_LARGE) {
+            err->code = ST_INVALID;
+            error_prefix(err, "the chat template cannot render these messages");
+        }
+        status = err->code;
     }
     if (status == ST_OK && request->continue_final_message)
         status = cut_at_tag(out, err);

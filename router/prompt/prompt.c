@@ -156,6 +156,11 @@ static enum status narrow_from_text(struct plan *p) {
         status = too_long(p);
     else if (request->text_len > 0)
         marked_append(&text, request->text, request->text_len, false);
+    if (status == ST_TOO_LARGE) {
+        p->err->code = ST_INVALID;
+        status = error_prefix(p->err, TOO_LONG ", and the chat template stopped at a limit",
+                              request->max_tokens);
+    }
     /* A chat's template writes its own BOS. */
     if (status == ST_OK)
         status = encode_with_pictures(p, &text,

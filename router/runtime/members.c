@@ -9,15 +9,18 @@
 
 struct members {
     struct dispatch *dispatch;
+    struct metrics *metrics;
     const char *fingerprint;
+    uint32_t row_width;
     struct inbox *events;
     struct listener *listener;
-    bool closing;
 };
 
 static enum status admit(void *context, const Pb__Hello *hello, struct error *err) {
     const struct members *m = context;
-    return pool_check_hello(hello, m->fingerprint, err);
+    enum status status = pool_check_hello(hello, m->fingerprint, m->row_width, err);
+    m->metrics->members_refused += status != ST_OK;
+    return status;
 }
 
 static void post(void *context, struct link_event *event) {
@@ -41,10 +44,9 @@ static void receive(void *context, struct mail *mail) {
         dispatch_receive(m->dispatch, member, event->message, clock_ns());
         break;
     case LINK_CLOSED:
-        log_write(m->closing || member->state == MEMBER_DRAINING ? LOG_LEVEL_INFO
-                                                                 : LOG_LEVEL_WARNING,
-                  "%s %s left: %s", pool_role_name(hello->role), hello->id, event->reason);
-        dispatch_leave(m->dispatch, member, event->reason, clock_ns());
+        log_write(event->orderly ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING, "%s %s left: %s",
+                  pool_role_name(hello->role), hello->id, event->reason);
+        dispatch_leave(m->dispatch, member, event->reason, !event->orderly, clock_ns());
         break;
     }
     link_event_free(event);
@@ -52,15 +54,19 @@ static void receive(void *context, struct mail *mail) {
 
 struct members *members_open(struct http_server *loop, struct dispatch *dispatch,
                              const struct common_options *options, const char *fingerprint,
-                             struct error *err) {
+                             uint32_t row_width, struct error *err) {
     struct members *m = xmalloc(sizeof *m);
-    *m = (struct members){.dispatch = dispatch, .fingerprint = fingerprint};
+    *m = (struct members){.dispatch = dispatch,
+                          .metrics = dispatch_pool(dispatch)->metrics,
+                          .fingerprint = fingerprint,
+                          .row_width = row_width};
     m->events = inbox_new(loop, receive, m);
     struct listener_config config = {.url = options->router,
                                      .heartbeat_timeout = options->heartbeat_timeout,
                                      .admit = admit,
                                      .on_event = post,
-                                     .context = m};
+                                     .context = m,
+                                     .join = options->join};
     m->listener = listener_open(&config, err);
     if (m->listener)
         return m;
@@ -75,7 +81,6 @@ const char *members_url(const struct members *m) {
 void members_close(struct members *m) {
     if (!m)
         return;
-    m->closing = true;
     listener_close(m->listener);
     inbox_free(m->events);
     free(m);

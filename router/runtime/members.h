@@ -7,11 +7,11 @@
 
 struct members;
 
-/* Listens for members of the model with this fingerprint. The arguments must outlive the result.
- * NULL on failure. */
+/* Listens for members of the model with this fingerprint and hidden size. The arguments must
+ * outlive the result. NULL on failure. */
 struct members *members_open(struct http_server *loop, struct dispatch *dispatch,
                              const struct common_options *options, const char *fingerprint,
-                             struct error *err);
+                             uint32_t row_width, struct error *err);
 const char *members_url(const struct members *m);
 /* Once the loop has stopped, with no job left. Accepts NULL. */
 void members_close(struct members *m);

@@ -113,7 +113,7 @@ static void test_multipart(void **state) {
                        "--b;1\r\nContent-Disposition: form-data; name=\"text\"\r\n\r\n\r\n--b;1--";
     struct buf fields = {0};
     assert_int_equal(read_form(type, body, strlen(body), &fields), ST_OK);
-    assert_string_equal(fields.data, "files=<\r\n--b\r\n>text=<>");
+    assert_string_equal(fields.data, "files=<\r\n--b\r\n>");
     for (size_t len = 0; len < strlen(body); len++)
         assert_int_equal(read_form(type, body, len, &fields), ST_INVALID);
     assert_int_equal(read_form("multipart/form-data", body, strlen(body), &fields), ST_INVALID);
@@ -127,7 +127,7 @@ static void test_urlencoded(void **state) {
     assert_true(form_is_form(type, body, strlen(body)));
     assert_false(form_is_form(type, "{}", 2));
     assert_int_equal(read_form(type, body, strlen(body), &fields), ST_OK);
-    assert_string_equal(fields.data, "text=<a b+%zz=>flag=<>c=<5%4>");
+    assert_string_equal(fields.data, "text=<a b+%zz=>c=<5%4>");
     buf_free(&fields);
 }
 

@@ -9,17 +9,20 @@
 #include "lib/base/clock.h"
 #include "tests/unit/router/dispatch_world.h"
 
-enum { SCHEDULES = 5000, EVENTS = 400, MOST_TILES = 5 };
+enum { SCHEDULES = 14000, EVENTS = 500, MOST_TILES = 5 };
 
 struct run {
     struct world *w;
     struct rng rng;
     bool faulty;
-    bool excused[WORLD_CLIENTS]; /* from giving a whole answer */
+    bool excused[WORLD_CLIENTS];      /* from giving a whole answer */
+    bool may_be_wrong[WORLD_CLIENTS]; /* its picture would not cut, or its batch was found wrong */
+    bool may_be_busy[WORLD_CLIENTS];  /* a worker was full before its first token */
+    uint32_t trials_killed[2];        /* by chance, at workers and at encoders */
 };
 
 struct seen {
-    uint64_t answers, migrations, remade;
+    uint64_t answers, migrations, remade, isolations, verdicts, schedules;
 };
 
 static bool chance(struct run *r, uint32_t percent) {
@@ -33,15 +36,50 @@ static void add_peer(struct run *r, bool encoder) {
         world_add_worker(r->w);
 }
 
-static void peer_event(struct run *r, struct peer *peer) {
-    if (!peer->member)
-        return;
-    if (r->faulty && chance(r, 4))
+/* Chance that strikes often enough during trials cannot be told from poison. Any other death,
+ * however many there are, must fail nobody. */
+static void kill_peer(struct run *r, struct peer *peer) {
+    if (!peer->held || !world_count_clients(peer) ||
+        ++r->trials_killed[peer->is_encoder] < DEATHS_TO_FAIL)
         world_lose(peer);
-    else if (r->faulty && chance(r, 2))
+    if (!peer->member && chance(r, 70))
+        add_peer(r, peer->is_encoder);
+}
+
+static void refuse_batch(struct run *r, struct peer *encoder) {
+    bool only_full = chance(r, 70);
+    if (!only_full && encoder->n_batches)
+        r->may_be_wrong[encoder->batches[0].tiles[0].client] = true;
+    world_refuse_batch(encoder, only_full);
+}
+
+/* Another router holds the member, or gives it work, or stops doing so. */
+static void share(struct run *r, struct peer *peer) {
+    peer->held_for_others = !peer->held && chance(r, 30);
+    peer->others = peer->held ? 0 : rng_below(&r->rng, 3);
+    world_report(peer);
+}
+
+static void fault(struct run *r, struct peer *peer) {
+    if (chance(r, 50))
+        kill_peer(r, peer);
+    else if (chance(r, 30))
+        refuse_batch(r, peer);
+    else if (chance(r, 30))
+        share(r, peer);
+    else if (peer->member->state == MEMBER_READY)
         world_drain(peer);
-    else if (r->faulty && chance(r, 2))
-        world_refuse_batch(peer);
+    else if (chance(r, 50))
+        world_resume(peer);
+    else
+        world_part(peer);
+}
+
+static void peer_event(struct run *r, struct peer *peer) {
+    if (r->faulty && chance(r, 12))
+        fault(r, peer);
+    else if (peer->owes_report && chance(r, 50))
+        world_report(peer);
     else
         while (world_encode_rows(peer, 1 + rng_below(&r->rng, 4)) && chance(r, 75))
             continue;
@@ -56,6 +94,7 @@ static void client_event(struct run *r, struct client *c) {
     } else if (chance(r, 6)) {
         dispatch_pause(r->w->dispatch, c->job, chance(r, 40));
     } else if (c->worker && r->faulty && chance(r, 4)) {
+        r->may_be_busy[c->number] |= c->n_tokens == 0;
         world_give_back(c, PB__FINISH__FINISH_REFUSED);
     } else if (c->worker && chance(r, 4)) {
         world_send_stale(c, c->worker, c->key.attempt - 1);
@@ -69,23 +108,50 @@ static void client_event(struct run *r, struct client *c) {
 static void submit(struct run *r) {
     r->w->kind = chance(r, 75) ? JOB_PICTURES : chance(r, 50) ? JOB_ENCODE_ONLY : JOB_GIVEN_ROWS;
     r->w->tile_patches = chance(r, 15) ? LARGE_TILE_PATCHES : TILE_PATCHES;
+    r->w->priority = (int32_t)rng_below(&r->rng, 3) - 1;
     struct client *c = world_submit(r->w, rng_below(&r->rng, 4), 1 + rng_below(&r->rng, MOST_TILES),
-                                    1 + rng_below(&r->rng, 8));
+                                    1 + rng_below(&r->rng, 14));
     c->stop_after = chance(r, 20) ? 1 + rng_below(&r->rng, c->settings.max_tokens) : 0;
+    r->excused[c->number] = c->failure.code == ST_UNAVAILABLE && r->faulty;
+    if (!r->faulty || c->stop_after || chance(r, 92))
+        return;
+    if (c->kind == JOB_ENCODE_ONLY || (c->prompt.n_pictures && chance(r, 50)))
+        c->kills_encoders = true;
+    else
+        c->kills_at_token = 1 + rng_below(&r->rng, c->settings.max_tokens);
+}
+
+static void finish_cut(struct run *r) {
+    uint32_t which = rng_below(&r->rng, r->w->n_cuts);
+    bool fails = r->faulty && chance(r, 3);
+    r->may_be_wrong[r->w->cuts[which].client->number] |= fails;
+    world_finish_cut(r->w, which, !fails);
+}
+
+/* Or NULL if there is none. */
+static struct peer *live_peer(struct run *r) {
+    struct peer *chosen = NULL;
+    for (uint32_t i = 0, seen = 0; i < r->w->n_peers; i++)
+        if (r->w->peers[i].member && rng_below(&r->rng, ++seen) == 0)
+            chosen = &r->w->peers[i];
+    return chosen;
 }
 
 static void event(struct run *r) {
     struct world *w = r->w;
+    struct peer *peer;
     if (chance(r, 5) && w->n_clients < WORLD_CLIENTS)
         submit(r);
-    else if (chance(r, 2) && w->n_peers < WORLD_PEERS - 2)
+    else if (chance(r, 2))
         add_peer(r, chance(r, 50));
     else if (chance(r, 5))
-        world_wait(w, rng_below(&r->rng, 2000) * NS_PER_MS);
+        world_wait(w, rng_below(&r->rng, 1500) * NS_PER_MS);
     else if (chance(r, 20) && w->n_cuts)
-        world_finish_cut(w, rng_below(&r->rng, w->n_cuts), !r->faulty || chance(r, 97));
-    else if (chance(r, 40))
-        peer_event(r, &w->peers[rng_below(&r->rng, w->n_peers)]);
+        finish_cut(r);
+    else if (chance(r, 5))
+        dispatch_send_rows(w->dispatch);
+    else if (chance(r, 40) && (peer = live_peer(r)))
+        peer_event(r, peer);
     else if (w->n_clients)
         client_event(r, &w->clients[rng_below(&r->rng, w->n_clients)]);
     struct gauges g = world_gauges(w);
@@ -99,27 +165,69 @@ static bool is_whole(const struct client *c) {
     return memchr(c->asked, true, c->prompt.n_spans) == NULL;
 }
 
-/* Once the faults stop, whatever has not failed yet must finish. */
-static void heal_and_check(struct run *r, struct seen *seen) {
+static bool is_poison(const struct client *c) {
+    return c->kills_encoders || c->kills_at_token;
+}
+
+static bool was_convicted(const struct client *c) {
+    return strstr(c->failure.text, "ran this request alone") != NULL;
+}
+
+static bool ended_rightly(const struct run *r, const struct client *c) {
+    if (was_convicted(c))
+        return is_poison(c);
+    if (c->failure.code == ST_INVALID)
+        return r->may_be_wrong[c->number];
+    if (c->failure.code == ST_BUSY)
+        return r->may_be_busy[c->number] && c->n_tokens == 0;
+    return r->excused[c->number] || (is_whole(c) && !is_poison(c));
+}
+
+static bool has_open_job(const struct world *w) {
+    for (uint32_t i = 0; i < w->n_clients; i++)
+        if (w->clients[i].job)
+            return true;
+    return false;
+}
+
+/* Once the faults stop, and with the members that poison kills replaced, every job must end. */
+static void heal(struct run *r) {
     struct world *w = r->w;
-    for (uint32_t i = 0; i < w->n_clients; i++) {
-        struct client *c = &w->clients[i];
-        r->excused[i] |= r->faulty && c->failure.code != ST_OK;
-        if (c->job)
-            dispatch_pause(w->dispatch, c->job, false);
+    for (uint32_t i = 0; i < w->n_clients; i++)
+        if (w->clients[i].job)
+            dispatch_pause(w->dispatch, w->clients[i].job, false);
+    for (struct peer *peer = w->peers; peer < w->peers + w->n_peers; peer++) {
+        peer->held_for_others = false;
+        peer->others = 0;
+        peer->owes_report = true;
     }
-    add_peer(r, true);
-    add_peer(r, false);
     world_settle(w);
-    for (uint32_t i = 0; i < w->n_clients; i++) {
-        const struct client *c = &w->clients[i];
-        if (!r->excused[i] && !is_whole(c))
-            fail_msg("seed %ju: client %u got %u tokens (%s)", (uintmax_t)r->rng.seed, i,
-                     c->n_tokens, c->failure.text);
-        seen->answers += !r->excused[i];
+    for (int round = 0; round < 50 && has_open_job(w); round++) {
+        struct gauges g = world_gauges(w);
+        if (!g.encoders)
+            add_peer(r, true);
+        if (!g.workers)
+            add_peer(r, false);
+        world_wait(w, NS_PER_S);
+        world_settle(w);
+    }
+}
+
+static void check(const struct run *r, struct seen *seen) {
+    const struct world *w = r->w;
+    for (const struct client *c = w->clients; c < w->clients + w->n_clients; c++) {
+        if (c->job || !ended_rightly(r, c))
+            fail_msg("seed %ju: client %u got %u tokens (%s)", (uintmax_t)r->rng.seed, c->number,
+                     c->n_tokens, c->job ? "and is stuck" : c->failure.text);
+        seen->answers += is_whole(c);
+        seen->verdicts += was_convicted(c);
         seen->remade += c->n_cuts > c->prompt.n_pictures;
     }
-    seen->migrations += w->metrics.migrations;
+    for (const struct peer *peer = w->peers; peer < w->peers + w->n_peers; peer++)
+        assert_false(peer->member && peer->held);
+    seen->schedules += r->faulty;
+    seen->migrations += w->metrics.stream_migrations;
+    seen->isolations += w->metrics.workers.isolations + w->metrics.encoders.isolations;
 }
 
 static void test_every_job_ends_once_and_nothing_is_left(void **state) {
@@ -133,16 +241,23 @@ static void test_every_job_ends_once_and_nothing_is_left(void **state) {
         config.embedding_memory =
             (uint64_t)TILE_ROWS * 4 * 4 * (MOST_TILES + rng_below(&r.rng, 20));
         r.w = world_new(config);
+        r.w->rows_wait = chance(&r, 50);
         add_peer(&r, true);
         add_peer(&r, false);
         for (int i = 0; i < EVENTS; i++)
             event(&r);
-        heal_and_check(&r, &seen);
+        heal(&r);
+        check(&r, &seen);
         world_free(r.w);
     }
-    print_message("%ju answers, %ju migrations, %ju requests cut again\n", (uintmax_t)seen.answers,
-                  (uintmax_t)seen.migrations, (uintmax_t)seen.remade);
-    assert_true(seen.answers > SCHEDULES && seen.migrations > SCHEDULES && seen.remade > SCHEDULES);
+    print_message(
+        "%ju schedules with faults, %ju answers, %ju migrations in mid-stream, %ju requests "
+        "cut again, %ju isolated, %ju failed as poison\n",
+        (uintmax_t)seen.schedules, (uintmax_t)seen.answers, (uintmax_t)seen.migrations,
+        (uintmax_t)seen.remade, (uintmax_t)seen.isolations, (uintmax_t)seen.verdicts);
+    assert_true(seen.schedules >= 10000 && seen.answers > SCHEDULES && seen.remade > SCHEDULES);
+    assert_true(seen.migrations > SCHEDULES && seen.isolations > 2 * seen.verdicts &&
+                seen.verdicts > 1000);
 }
 
 int main(void) {

@@ -1,7 +1,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdint.h>
-#include <string.h>
 
 #include <cmocka.h>
 
@@ -9,18 +9,6 @@
 #include "tests/unit/router/dispatch_world.h"
 
 #define SHARING ((struct dispatch_config){.cross_request_batching = true})
-
-static void expect_failure(const struct client *c, enum status code, const char *words) {
-    assert_null(c->job);
-    assert_int_equal(c->failure.code, code);
-    assert_non_null(strstr(c->failure.text, words));
-}
-
-static void expect_answer(const struct client *c) {
-    assert_null(c->job);
-    assert_string_equal(c->failure.text, "");
-    assert_int_equal(c->n_tokens, c->settings.max_tokens);
-}
 
 static void settle_and_free(struct world *w) {
     world_settle(w);
@@ -109,7 +97,7 @@ static void test_rows_go_in_pieces_and_are_made_again(void **state) {
     world_generate(c);
     world_preempt(c);
     world_settle(w);
-    expect_answer(c);
+    world_expect_answer(c);
     assert_int_equal(c->n_cuts, 2);
     assert_int_equal(w->metrics.encoder_tiles, 6);
     world_free(w);
@@ -128,10 +116,10 @@ static void test_wanted_rows_push_out_early_ones(void **state) {
     assert_int_equal(wanted->n_cuts, 0);
     world_ask(wanted, 2);
     assert_int_equal(wanted->n_cuts, 1);
-    expect_failure(world_submit(w, 1, 3, 1), ST_TOO_LARGE, "--embedding-memory");
+    world_expect_failure(world_submit(w, 1, 3, 1), ST_TOO_LARGE, "--embedding-memory");
     world_settle(w);
-    expect_answer(early);
-    expect_answer(wanted);
+    world_expect_answer(early);
+    world_expect_answer(wanted);
     assert_int_equal(early->n_cuts, 2);
     world_free(w);
 }
@@ -144,45 +132,31 @@ static void test_a_stream_moves_with_its_tokens_and_its_pause(void **state) {
     world_generate(c);
     dispatch_pause(w->dispatch, c->job, true);
     world_lose(worker);
-    expect_failure(world_submit(w, 0, 0, 1), ST_UNAVAILABLE, "no worker");
+    world_expect_failure(world_submit(w, 0, 0, 1), ST_UNAVAILABLE, "no worker");
     world_wait(w, 59 * NS_PER_S);
     worker = world_add_worker(w);
     assert_true(c->paused);
     world_send_stale(c, worker, 0);
     dispatch_pause(w->dispatch, c->job, false);
     world_settle(w);
-    expect_answer(c);
+    world_expect_answer(c);
     assert_int_equal(w->metrics.migrations, 1);
     world_free(w);
 }
 
-static void test_waits_and_attempts_are_bounded(void **state) {
+static void test_the_wait_for_an_empty_pool_is_bounded(void **state) {
     (void)state;
     struct world *w = world_new(SHARING);
     struct peer *worker = world_add_worker(w), *encoder = world_add_encoder(w, 4);
     struct client *picture = world_submit(w, 1, 1, 1), *text = world_submit(w, 0, 0, 1);
     world_finish_cuts(w);
     world_lose(encoder);
-    expect_failure(world_submit(w, 1, 1, 1), ST_UNAVAILABLE, "no encoder");
+    world_expect_failure(world_submit(w, 1, 1, 1), ST_UNAVAILABLE, "no encoder");
     world_wait(w, 61 * NS_PER_S);
-    expect_failure(picture, ST_UNAVAILABLE, "no encoder became ready");
+    world_expect_failure(picture, ST_UNAVAILABLE, "no encoder became ready");
     world_lose(worker);
     world_wait(w, 61 * NS_PER_S);
-    expect_failure(text, ST_UNAVAILABLE, "no worker became ready");
-
-    world_add_worker(w);
-    encoder = world_add_encoder(w, 4);
-    picture = world_submit(w, 1, 1, 1);
-    world_finish_cuts(w);
-    for (int i = 0; i < 4; i++) {
-        assert_non_null(picture->job);
-        world_lose(encoder);
-        encoder = world_add_encoder(w, 4);
-    }
-    expect_failure(picture, ST_UNAVAILABLE, "4 encoders were lost");
-    for (text = world_submit(w, 0, 0, 1); text->job; world_add_worker(w))
-        world_lose(text->worker);
-    expect_failure(text, ST_UNAVAILABLE, "gave up after 8 attempts");
+    world_expect_failure(text, ST_UNAVAILABLE, "no worker became ready");
     world_free(w);
 }
 
@@ -192,7 +166,7 @@ static void test_refusals(void **state) {
     struct peer *first = world_add_worker(w);
     struct client *fresh = world_submit(w, 0, 0, 3), *begun = world_submit(w, 0, 0, 3);
     world_give_back(fresh, PB__FINISH__FINISH_REFUSED);
-    expect_failure(fresh, ST_BUSY, "as the test says");
+    world_expect_failure(fresh, ST_BUSY, "as the test says");
     world_generate(begun);
     world_give_back(begun, PB__FINISH__FINISH_REFUSED);
     assert_null(begun->worker);
@@ -202,7 +176,7 @@ static void test_refusals(void **state) {
     world_give_back(begun, PB__FINISH__FINISH_REFUSED);
     assert_ptr_equal(begun->worker, second);
     world_give_back(begun, PB__FINISH__FINISH_INVALID);
-    expect_failure(begun, ST_INVALID, "as the test says");
+    world_expect_failure(begun, ST_INVALID, "as the test says");
     world_free(w);
 }
 
@@ -216,11 +190,11 @@ static void test_a_refused_batch_fails_only_who_is_refused_alone(void **state) {
     world_finish_cuts(w);
     encoder = world_add_encoder(w, 4);
     assert_int_equal(encoder->batches[0].n_tiles, 2);
-    world_refuse_batch(encoder);
-    world_refuse_batch(encoder);
-    expect_failure(bad, ST_INVALID, "wrong shape");
+    world_refuse_batch(encoder, false);
+    world_refuse_batch(encoder, false);
+    world_expect_failure(bad, ST_INVALID, "wrong shape");
     world_settle(w);
-    expect_answer(good);
+    world_expect_answer(good);
     world_free(w);
 }
 
@@ -230,7 +204,7 @@ static void test_small_tiles_pass_large_ones(void **state) {
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
     w->tile_patches = LARGE_TILE_PATCHES + 1;
-    expect_failure(world_submit(w, 1, 1, 1), ST_TOO_LARGE, "--max-tile-patches");
+    world_expect_failure(world_submit(w, 1, 1, 1), ST_TOO_LARGE, "--max-tile-patches");
     w->tile_patches = LARGE_TILE_PATCHES;
     struct client *large = world_submit(w, 2, 1, 1);
     w->tile_patches = TILE_PATCHES;
@@ -243,7 +217,7 @@ static void test_small_tiles_pass_large_ones(void **state) {
     assert_int_equal(world_gauges(w).tile_queue_depth, 1);
     assert_int_equal(world_add_encoder(w, 4)->n_batches, 1);
     world_settle(w);
-    expect_answer(large);
+    world_expect_answer(large);
     world_free(w);
 }
 
@@ -264,7 +238,7 @@ static void test_a_tile_that_was_half_sent_is_finished(void **state) {
     world_ask(c, 1);
     assert_int_equal(c->rows_held[0], 2);
     world_settle(w);
-    expect_answer(c);
+    world_expect_answer(c);
     assert_int_equal(c->n_cuts, 1);
     world_free(w);
 }
@@ -278,7 +252,7 @@ static void test_rows_of_the_wrong_size_fail_their_request(void **state) {
     world_finish_cuts(w);
     w->row_width *= 2;
     world_encode_tile(encoder);
-    expect_failure(c, ST_INTERNAL, "do not match");
+    world_expect_failure(c, ST_INTERNAL, "do not match");
     world_free(w);
 }
 
@@ -289,14 +263,14 @@ static void test_each_kind_of_job_needs_only_its_own_pool(void **state) {
     w->kind = JOB_ENCODE_ONLY;
     struct client *c = world_submit(w, 2, 3, 0);
     world_settle(w);
-    expect_answer(c);
+    world_expect_answer(c);
     assert_int_equal(c->n_pieces, 6);
     world_lose(encoder);
     world_add_worker(w);
     w->kind = JOB_GIVEN_ROWS;
     c = world_submit(w, 2, 3, 2);
     world_settle(w);
-    expect_answer(c);
+    world_expect_answer(c);
     world_free(w);
 }
 
@@ -308,19 +282,26 @@ static void test_members_are_checked_and_counted_once(void **state) {
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = PB__ROLE__ROLE_WORKER;
     hello.fingerprint = "abc";
-    assert_int_equal(pool_check_hello(&hello, "abc", &err), ST_INVALID);
+    assert_int_equal(pool_check_hello(&hello, "abc", 64, &err), ST_INVALID);
     hello.max_model_len = hello.max_num_seqs = 8;
-    assert_int_equal(pool_check_hello(&hello, "abc", &err), ST_OK);
-    assert_int_equal(pool_check_hello(&hello, "abd", &err), ST_INVALID);
+    assert_int_equal(pool_check_hello(&hello, "abc", 64, &err), ST_OK);
+    assert_int_equal(pool_check_hello(&hello, "abd", 64, &err), ST_INVALID);
+    Pb__Hello encoder = hello;
+    encoder.role = PB__ROLE__ROLE_ENCODER;
+    encoder.max_batch_patches = encoder.batch_slots = encoder.row_width = 32;
+    assert_int_equal(pool_check_hello(&encoder, "abc", 32, &err), ST_OK);
+    assert_int_equal(pool_check_hello(&encoder, "abc", 64, &err), ST_INVALID);
 
     pool_init(&pool, &metrics);
-    /* The same process dials again, and then a new one takes its name. */
-    const struct { uint32_t pid, reported, total; } lives[] = {{1, 5, 5}, {1, 7, 7}, {2, 9, 16}};
+    /* The same process dials again, and then a new one takes its name. What each did before it
+     * first joined does not count. */
+    const struct { uint32_t pid, reported, total; } lives[] = {{1, 5, 1}, {1, 9, 5}, {2, 9, 6}};
     for (size_t i = 0; i < 3; i++) {
         hello.pid = lives[i].pid;
         struct member *member = pool_join(&pool, &hello, NULL);
         assert_int_equal(member->last_exit != NULL, i > 0);
-        pool_report(&pool, member, &(Pb__Load){.experts_touched = lives[i].reported});
+        pool_report(&pool, member, &(Pb__Load){.experts_touched = lives[i].reported - 1}, 0);
+        pool_report(&pool, member, &(Pb__Load){.experts_touched = lives[i].reported}, 0);
         pool_leave(&pool, member, "killed");
         assert_int_equal(metrics.experts_touched, lives[i].total);
     }
@@ -335,7 +316,7 @@ int main(void) {
         cmocka_unit_test(test_rows_go_in_pieces_and_are_made_again),
         cmocka_unit_test(test_wanted_rows_push_out_early_ones),
         cmocka_unit_test(test_a_stream_moves_with_its_tokens_and_its_pause),
-        cmocka_unit_test(test_waits_and_attempts_are_bounded),
+        cmocka_unit_test(test_the_wait_for_an_empty_pool_is_bounded),
         cmocka_unit_test(test_refusals),
         cmocka_unit_test(test_a_refused_batch_fails_only_who_is_refused_alone),
         cmocka_unit_test(test_small_tiles_pass_large_ones),

@@ -34,10 +34,21 @@ static struct client *client_of(struct peer *worker, const Pb__Key *key) {
     abort();
 }
 
+uint32_t world_count_clients(const struct peer *peer) {
+    uint32_t present = 0;
+    for (uint32_t i = 0; i < peer->world->n_clients; i++)
+        present |= (uint32_t)(peer->world->clients[i].worker == peer) << i;
+    for (const struct peer_batch *b = peer->batches; b < peer->batches + peer->n_batches; b++)
+        for (uint32_t i = b->n_done; i < b->n_tiles; i++)
+            present |= 1U << b->tiles[i].client;
+    return (uint32_t)__builtin_popcount(present);
+}
+
 static void take_submit(struct peer *worker, const Pb__Submit *submit) {
     struct client *c = &worker->world->clients[submit->tokens[0]];
     assert_int_equal(worker->member->state, MEMBER_READY);
     assert_null(c->worker);
+    assert_true(!worker->held || world_count_clients(worker) == 0);
     assert_int_not_equal(c->kind, JOB_ENCODE_ONLY);
     assert_int_equal(submit->key->attempt, c->report.attempts - 1);
     assert_int_equal(submit->n_spans, c->prompt.n_spans);
@@ -69,6 +80,7 @@ static void take_rows(void *owner, const Pb__Rows *rows) {
 
 static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     assert_int_equal(encoder->member->state, MEMBER_READY);
+    assert_true(!encoder->held || encoder->n_batches == 0);
     assert_in_range(encoder->n_batches, 0, WORLD_BATCHES - 1);
     assert_in_range(message->n_tiles, 1, encoder->max_tiles);
     struct peer_batch *batch = &encoder->batches[encoder->n_batches++];
@@ -79,7 +91,7 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     for (size_t i = 0; i < message->n_tiles; i++) {
         batch->tiles[i].client = message->tiles[i]->pixels.data[0];
         batch->tiles[i].span = message->tiles[i]->pixels.data[1];
-        if (!encoder->world->config.cross_request_batching)
+        if (encoder->held || !encoder->world->config.cross_request_batching)
             assert_int_equal(batch->tiles[i].client, batch->tiles[0].client);
         const struct client *c = &encoder->world->clients[batch->tiles[i].client];
         batch->large |= c->prompt.spans[0].patches > TILE_PATCHES;
@@ -93,6 +105,12 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
 static void on_send(void *link, const Pb__Message *message) {
     struct peer *peer = link;
     assert_non_null(peer->member);
+    peer->owes_report = true;
+    if (message->body_case == PB__MESSAGE__BODY_HOLD)
+        peer->held = message->hold->held && !peer->held_for_others;
+    if (message->body_case == PB__MESSAGE__BODY_HOLD ||
+        message->body_case == PB__MESSAGE__BODY_DRAIN)
+        return;
     assert_int_equal(peer->is_encoder, message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH);
     if (message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH)
         take_batch(peer, message->encode_batch);
@@ -138,6 +156,8 @@ struct world *world_new(struct dispatch_config config) {
     w->n_clients = w->n_peers = w->n_cuts = 0;
     w->now = NS_PER_S;
     w->row_width = 4;
+    w->priority = 0;
+    w->rows_wait = false;
     w->kind = JOB_PICTURES;
     w->tile_patches = TILE_PATCHES;
     config.actions = (struct dispatch_actions){on_send, on_cut, on_token, take_rows, on_end};
@@ -146,6 +166,7 @@ struct world *world_new(struct dispatch_config config) {
     config.pixel_memory = config.pixel_memory ? config.pixel_memory : UINT32_MAX;
     config.embedding_memory = config.embedding_memory ? config.embedding_memory : UINT32_MAX;
     config.pool_wait_ns = 60 * NS_PER_S;
+    config.queue_wait_ns = 300 * NS_PER_S;
     w->config = config;
     w->dispatch = dispatch_new(&config);
     return w;
@@ -178,10 +199,7 @@ static struct peer *join(struct world *w, Pb__Hello *hello, uint32_t max_tiles) 
     snprintf(id, sizeof id, "peer-%u", w->n_peers);
     hello->id = id;
     struct peer *peer = &w->peers[w->n_peers++];
-    peer->world = w;
-    peer->is_encoder = max_tiles > 0;
-    peer->max_tiles = max_tiles;
-    peer->n_batches = 0;
+    *peer = (struct peer){.world = w, .is_encoder = max_tiles > 0, .max_tiles = max_tiles};
     /* Work may be sent before the join returns. */
     peer->member = &(struct member){.state = MEMBER_READY};
     peer->member = dispatch_join(w->dispatch, hello, peer, w->now);
@@ -206,7 +224,7 @@ struct peer *world_add_encoder(struct world *w, uint32_t max_tiles) {
     return join(w, &hello, max_tiles);
 }
 
-void world_lose(struct peer *peer) {
+static void leave(struct peer *peer, bool died) {
     struct world *w = peer->world;
     struct member *member = peer->member;
     peer->member = NULL;
@@ -214,12 +232,38 @@ void world_lose(struct peer *peer) {
     for (uint32_t i = 0; i < w->n_clients; i++)
         if (w->clients[i].worker == peer)
             w->clients[i].worker = NULL;
-    dispatch_leave(w->dispatch, member, "killed", w->now);
+    dispatch_leave(w->dispatch, member, "as the test says", died, w->now);
+}
+
+void world_lose(struct peer *peer) {
+    leave(peer, true);
+}
+
+void world_part(struct peer *peer) {
+    leave(peer, false);
 }
 
 static void tell(struct peer *peer, const Pb__Message *message) {
     Pb__Message copy = *message;
     dispatch_receive(peer->world->dispatch, peer->member, &copy, peer->world->now);
+    while (!peer->world->rows_wait && dispatch_send_rows(peer->world->dispatch))
+        continue;
+}
+
+static Pb__Load load_of(const struct peer *peer) {
+    return (Pb__Load){.running = world_count_clients(peer) + peer->others};
+}
+
+void world_report(struct peer *peer) {
+    Pb__Load load = load_of(peer);
+    if (peer->held || peer->held_for_others)
+        load.hold = peer->held ? PB__HOLDER__HOLD_YOURS : PB__HOLDER__HOLD_OTHERS;
+    peer->owes_report = false;
+    tell(peer, LINK_MESSAGE_OF(LOAD, load, &load));
+}
+
+void world_resume(struct peer *peer) {
+    tell(peer, LINK_MESSAGE_OF(RESUMED, resumed, &(Pb__Resumed)PB__RESUMED__INIT));
 }
 
 void world_drain(struct peer *peer) {
@@ -272,6 +316,7 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
                          .kind = n_pictures ? w->kind : JOB_PICTURES,
                          .settings = PB__SUBMIT__INIT};
     c->settings.max_tokens = max_tokens;
+    c->settings.priority = w->priority;
     struct job_spec spec = {c, &c->prompt, &c->settings, &c->report,
                             .encode_only = c->kind == JOB_ENCODE_ONLY};
     memset(c->asked, spec.encode_only, sizeof c->asked);
@@ -304,8 +349,18 @@ void world_finish_cuts(struct world *w) {
 }
 
 static void drop_batch(struct peer *encoder, const struct peer_batch *batch) {
+    encoder->owes_report = true;
     if (--encoder->n_batches && batch == &encoder->batches[0])
         encoder->batches[0] = encoder->batches[1];
+}
+
+static bool is_deadly(const struct world *w, const struct peer_batch *batch) {
+    for (uint32_t i = 0; i < batch->n_tiles; i++) {
+        const struct client *c = &w->clients[batch->tiles[i].client];
+        if (c->kills_encoders && batch->tiles[i].span + 1U == c->prompt.n_spans)
+            return true;
+    }
+    return false;
 }
 
 bool world_encode_rows(struct peer *encoder, uint32_t most) {
@@ -313,6 +368,10 @@ bool world_encode_rows(struct peer *encoder, uint32_t most) {
         return false;
     struct peer_batch *batch =
         &encoder->batches[encoder->n_batches == 2 && encoder->batches[0].large];
+    if (is_deadly(encoder->world, batch)) {
+        world_lose(encoder);
+        return true;
+    }
     size_t size = row_bytes(encoder->world);
     uint32_t count = MIN(most, TILE_ROWS - batch->rows_done);
     Pb__EncodedTile piece = PB__ENCODED_TILE__INIT;
@@ -336,11 +395,12 @@ bool world_encode_tile(struct peer *encoder) {
     return world_encode_rows(encoder, TILE_ROWS);
 }
 
-bool world_refuse_batch(struct peer *encoder) {
+bool world_refuse_batch(struct peer *encoder, bool only_full) {
     if (!encoder->n_batches)
         return false;
     Pb__EncodeFailed refusal = PB__ENCODE_FAILED__INIT;
     refusal.batch = encoder->batches[0].id;
+    refusal.refused = only_full;
     refusal.reason = "wrong shape";
     drop_batch(encoder, &encoder->batches[0]);
     tell(encoder, LINK_MESSAGE_OF(ENCODE_FAILED, encode_failed, &refusal));
@@ -373,7 +433,8 @@ static void send_output(struct peer *worker, Pb__Key key, Pb__Output output) {
     Pb__Step step = PB__STEP__INIT;
     step.outputs = (Pb__Output *[]){&output};
     step.n_outputs = 1;
-    step.load = &(Pb__Load)PB__LOAD__INIT;
+    Pb__Load load = load_of(worker);
+    step.load = &load;
     tell(worker, LINK_MESSAGE_OF(STEP, step, &step));
 }
 
@@ -384,6 +445,10 @@ bool world_generate(struct client *c) {
         ready &= c->rows_held[i] == TILE_ROWS;
     if (!ready)
         return false;
+    if (c->next_index + 1 == c->kills_at_token) {
+        world_lose(worker);
+        return true;
+    }
     Pb__Output output = {
         .has_token = true, .index = c->next_index, .token = token_of(c, c->next_index)};
     if (++c->next_index == c->settings.max_tokens) {
@@ -416,14 +481,32 @@ void world_send_stale(struct client *c, struct peer *worker, uint32_t attempt) {
  * the others' rows lie in the way. */
 void world_settle(struct world *w) {
     for (bool busy = true; busy;) {
-        busy = w->n_cuts > 0;
+        busy = dispatch_send_rows(w->dispatch) || w->n_cuts > 0;
         world_finish_cuts(w);
-        for (uint32_t i = 0; i < w->n_peers; i++)
-            busy |= world_encode_tile(&w->peers[i]);
+        for (uint32_t i = 0; i < w->n_peers; i++) {
+            struct peer *peer = &w->peers[i];
+            busy |= world_encode_tile(peer);
+            if (peer->member && peer->owes_report) {
+                world_report(peer);
+                busy = true;
+            }
+        }
         for (uint32_t i = 0; i < w->n_clients && !busy; i++) {
             busy = world_ask(&w->clients[i], 1) || world_generate(&w->clients[i]);
             if (w->clients[i].worker && !w->clients[i].paused)
                 break;
         }
     }
+}
+
+void world_expect_failure(const struct client *c, enum status code, const char *words) {
+    assert_null(c->job);
+    assert_int_equal(c->failure.code, code);
+    assert_non_null(strstr(c->failure.text, words));
+}
+
+void world_expect_answer(const struct client *c) {
+    assert_null(c->job);
+    assert_string_equal(c->failure.text, "");
+    assert_int_equal(c->n_tokens, c->settings.max_tokens);
 }

@@ -5,10 +5,11 @@
 
 #include "lib/base/rng.h"
 #include "router/dispatch/dispatch.h"
+#include "router/dispatch/isolation.h"
 
 enum {
     WORLD_CLIENTS = 24,
-    WORLD_PEERS = 64,
+    WORLD_PEERS = 256,
     WORLD_SPANS = 64,
     WORLD_BATCHES = 2,
     TILE_PATCHES = 16,
@@ -33,6 +34,8 @@ struct client {
     struct job *job; /* NULL once it has ended */
     uint32_t n_tokens, n_cuts, stop_after;
     struct error failure;
+    bool kills_encoders;     /* as soon as one works on a batch with its last tile */
+    uint32_t kills_at_token; /* from 1: the worker dies in place of sending it; or 0 */
 
     /* At its worker, if it has one. */
     struct peer *worker;
@@ -49,13 +52,16 @@ struct peer_batch {
     bool large;
     struct {
         uint8_t client, span;
-    } tiles[WORLD_CLIENTS * WORLD_SPANS];
+    } tiles[WORLD_SPANS];
 };
 
 struct peer {
     struct world *world;
     struct member *member; /* NULL once it has left */
     bool is_encoder;
+    bool owes_report;
+    bool held, held_for_others;
+    uint32_t others; /* requests or tiles that other routers gave it */
     uint32_t max_tiles, n_batches;
     struct peer_batch batches[WORLD_BATCHES]; /* oldest first */
 };
@@ -68,6 +74,8 @@ struct world {
     uint32_t row_width;
     enum job_kind kind;    /* of the jobs submitted from now on */
     uint32_t tile_patches; /* likewise */
+    int32_t priority;      /* likewise */
+    bool rows_wait;        /* for dispatch_send_rows, rather than going out after each message */
     uint32_t n_clients, n_peers, n_cuts;
     struct client clients[WORLD_CLIENTS];
     struct peer peers[WORLD_PEERS];
@@ -87,7 +95,15 @@ struct gauges world_gauges(const struct world *w);
 struct peer *world_add_worker(struct world *w);
 struct peer *world_add_encoder(struct world *w, uint32_t max_tiles);
 void world_lose(struct peer *peer);
+/* Leaves in good order, even with work. */
+void world_part(struct peer *peer);
+/* As after SIGTERM. */
 void world_drain(struct peer *peer);
+void world_resume(struct peer *peer);
+/* Sends its load, and whom it is held for. */
+void world_report(struct peer *peer);
+/* The requests that it has work of. */
+uint32_t world_count_clients(const struct peer *peer);
 void world_wait(struct world *w, uint64_t ns);
 
 /* If the job is refused, `job` is NULL and `failure` says why. */
@@ -99,12 +115,14 @@ void world_finish_cuts(struct world *w);
 bool world_encode_tile(struct peer *encoder);
 /* Sends up to this many rows of one tile. A small batch overtakes a large one. */
 bool world_encode_rows(struct peer *encoder, uint32_t most);
-bool world_refuse_batch(struct peer *encoder);
+bool world_refuse_batch(struct peer *encoder, bool only_full);
 bool world_ask(struct client *c, uint32_t most_spans);
 bool world_generate(struct client *c);
 void world_preempt(struct client *c);
 void world_give_back(struct client *c, Pb__Finish finish);
 /* Sends a token as if from this worker, under the client's key but with another attempt. */
 void world_send_stale(struct client *c, struct peer *worker, uint32_t attempt);
+void world_expect_failure(const struct client *c, enum status code, const char *words);
+void world_expect_answer(const struct client *c);
 /* Lets everyone work until nothing is left to do. */
 void world_settle(struct world *w);
