@@ -24,7 +24,7 @@ from api_tools import (
     wait_for,
     wait_until_idle,
 )
-from cluster import FIXTURES, wait_until
+from cluster import DEVICE, FIXTURES, wait_until
 from colour_task import Picture, Task
 
 TYPES = {"I64": "<i8", "I32": "<i4", "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -219,7 +219,9 @@ def test_embeds_outlive_migration_and_preemption():
     ["tiny-command-a", "tiny-smolvlm", "tiny-qwen3.5", "tiny-minicpm-4.6", "tiny-minicpm-4.7"],
 )
 def test_random_weights_answer_the_same_either_way(serve, model):
-    cluster = serve(FIXTURES / model)
+    # In bfloat16, what shares a step or a pass decides near ties, so there nothing may.
+    alone = ["--max-num-batched-tokens", 1, "--max-batch-patches", 1] if DEVICE == "cuda" else []
+    cluster = serve(FIXTURES / model, *alone)
     text = answer(cluster, Task(), **FIXED)
     answers = [answer(cluster, task, **FIXED) for task in (TWO, LOOK)]
     assert [generated(post(cluster, encode(cluster, t), FIXED)) for t in (TWO, LOOK)] == answers

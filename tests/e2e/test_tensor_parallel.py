@@ -26,6 +26,9 @@ WIDER = {
     "linear_num_value_heads": 8,
     "moe_intermediate_size": 72,
     "shared_expert_intermediate_size": 72,
+    # All are chosen: among dummy experts, bfloat16 can flip a near tie that decides the logits.
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
     "vocab_size": 571,
 }
 

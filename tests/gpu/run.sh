@@ -19,17 +19,19 @@ kernels() {
     return $failed
 }
 
-sanitize() {
-    local only=()
-    # racecheck reports hazards inside cuBLAS's own kernels, so it looks at the others.
-    [[ $1 != racecheck ]] || only=(--kernel-name-exclude kns=nvjet)
-    kernels compute-sanitizer --tool "$1" --error-exitcode 1 "${only[@]}"
+# racecheck reports hazards inside cuBLAS's own kernels (nvjet), and crashes if told to skip them.
+racecheck() {
+    local report
+    report=$(kernels compute-sanitizer --tool racecheck 2>&1) || { echo "$report" && return 1; }
+    echo "$report"
+    ! grep -E '^=+ .*(Error|Warning|access at)' <<<"$report" | grep -qv nvjet
 }
 
 run_part() {
     case $1 in
     ops) kernels env ;;
-    memcheck | racecheck | synccheck) sanitize "$1" ;;
+    memcheck | synccheck) kernels compute-sanitizer --tool "$1" --error-exitcode 1 ;;
+    racecheck) racecheck ;;
     load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
     embeds) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_{embeds,probe}.py ;;
     graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
