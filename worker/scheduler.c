@@ -233,6 +233,7 @@ static void add_to_step(struct sched *s, struct flight *flight, struct seq *seq,
     flight->n_tokens += entry->n_new;
     if (!seq->started_at)
         seq->started_at = now;
+    seq->flights |= 1U << s->n_flights;
     if (entry->sample) {
         flight->sampled[flight->n_sampled++] = seq;
         seq->n_pending++;
@@ -280,9 +281,9 @@ static uint32_t microseconds(uint64_t ns) {
 }
 
 static void take_token(struct sched *s, struct seq *seq, const struct sampled *sampled,
-                       const float *logits, uint64_t now) {
+                       const float *logits) {
     if (sampled->broken) {
-        give_up(s, seq, PB__FINISH__FINISH_FAILED,
+        give_up(s, seq, PB__FINISH__FINISH_NOT_FINITE,
                 "the model's logits are not finite, or every token is banned");
         return;
     }
@@ -300,7 +301,7 @@ static void take_token(struct sched *s, struct seq *seq, const struct sampled *s
     }
     if (!seq->answered) {
         output.queue_us = microseconds(seq->started_at - seq->arrived_at);
-        output.prefill_us = microseconds(now - seq->started_at);
+        output.prefill_us = microseconds(seq->run_ns);
         seq->answered = true;
     }
     s->sink.output(s->sink.context, &seq->id, &output, logits);
@@ -321,11 +322,15 @@ void sched_commit(struct sched *s, const struct step_result *result, uint64_t no
     s->totals.busy_us += (now - done.started_at) / NS_PER_US;
     s->totals.expert_blocks += result->expert_blocks;
     s->totals.experts_touched += result->experts_touched;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        struct seq *seq = s->seqs[rank];
+        seq->run_ns += seq->flights & 1 ? now - done.started_at : 0;
+        seq->flights >>= 1;
+    }
     for (size_t i = 0; i < done.n_sampled; i++)
         if (done.sampled[i])
             take_token(s, done.sampled[i], &result->sampled[i],
-                       result->logits ? result->logits + i * s->config.model.vocab_size : NULL,
-                       now);
+                       result->logits ? result->logits + i * s->config.model.vocab_size : NULL);
 }
 
 uint32_t sched_in_flight(const struct sched *s) {

@@ -42,6 +42,8 @@ struct seq {
     size_t bytes; /* of host memory, rows aside */
     bool paused, answered;
     uint32_t preemptions;
+    uint32_t flights;                /* a bit for each step in flight that has it, oldest lowest */
+    uint64_t run_ns;                 /* of the steps that had it */
     uint64_t arrived_at, started_at; /* the second is 0 before its first step */
     uint64_t waiting_since;          /* when it last began to wait, or last got rows */
 };

@@ -345,6 +345,16 @@ static void a_router_that_sends_no_rows_holds_up_no_other(void **state) {
     assert_memory_equal(b->wanted, ((uint32_t[REQUESTS]){2, 0, 2}), sizeof b->wanted);
 }
 
+static void the_wait_for_rows_is_no_part_of_the_prefill_time(void **state) {
+    struct bench *b = *state;
+    submit(b, picture(b, 0, 5, 1));
+    assert_string_equal(run(b), "a5");
+    b->now += NS_PER_S;
+    send_tile(b, 0, 0);
+    assert_string_equal(run(b), "a10");
+    assert_int_equal(b->last[0].prefill_us, 2 * STEP_NS / NS_PER_US);
+}
+
 static void assert_invalid(struct bench *b, const char *cause) {
     assert_int_equal(b->last[0].finish, PB__FINISH__FINISH_INVALID);
     assert_non_null(strstr(b->reason, cause));
@@ -431,6 +441,7 @@ int main(void) {
         TEST(the_queue_is_bounded_in_bytes),
         TEST(decodes_of_a_later_priority_leave_a_prompt_its_tokens),
         TEST(a_router_that_sends_no_rows_holds_up_no_other),
+        TEST(the_wait_for_rows_is_no_part_of_the_prefill_time),
         TEST(a_wrong_submit_names_its_field),
         TEST(wrong_rows_end_their_request),
     };

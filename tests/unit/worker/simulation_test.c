@@ -52,7 +52,7 @@ struct request {
 /* What the schedules really reached. */
 static struct {
     uint64_t preemptions, rows_asked_again, overlapped_steps, tokens_on_device, resumed, cancelled;
-    uint64_t finishes[PB__FINISH__FINISH_FAILED + 1];
+    uint64_t finishes[PB__FINISH__FINISH_NOT_FINITE + 1];
 } seen;
 
 struct world {
@@ -99,7 +99,9 @@ static void on_output(void *context, const struct seq_id *id, const Pb__Output *
     if (output->finish == PB__FINISH__FINISH_REFUSED) {
         assert_true(!output->has_token && strstr(output->reason, "--max-queued"));
     } else if (output->finish == PB__FINISH__FINISH_FAILED) {
-        assert_true(r->fault == NEVER_READS || r->fault == LOSES_ROWS || r->fault == POISONED);
+        assert_true(r->fault == NEVER_READS || r->fault == LOSES_ROWS);
+    } else if (output->finish == PB__FINISH__FINISH_NOT_FINITE) {
+        assert_int_equal(r->fault, POISONED);
     } else {
         assert_true(output->has_token && r->fault != POISONED);
         assert_int_equal(output->index, r->next_index++);
@@ -394,7 +396,8 @@ static void every_request_ends_once_with_its_own_tokens(void **state) {
                                seen.finishes[PB__FINISH__FINISH_STOP],
                                seen.finishes[PB__FINISH__FINISH_LENGTH],
                                seen.finishes[PB__FINISH__FINISH_REFUSED],
-                               seen.finishes[PB__FINISH__FINISH_FAILED]};
+                               seen.finishes[PB__FINISH__FINISH_FAILED],
+                               seen.finishes[PB__FINISH__FINISH_NOT_FINITE]};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         assert_in_range(counts[i], SCHEDULES / 20, UINT32_MAX);
     print_message("%" PRIu64 " tokens, %" PRIu64 " preemptions, %" PRIu64 " spans asked again\n",
