@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -90,12 +90,15 @@ class Process:
 
     running: list[Process] = []
 
-    def __init__(self, name: str, *args: object, env: Env = None) -> None:
+    def __init__(
+        self, name: str, *args: object, env: Env = None, wrapper: Sequence[str] = ()
+    ) -> None:
+        """`wrapper` is a command that ends by executing its arguments."""
         self.name = name
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._waited = False
         self.popen = subprocess.Popen(
-            [str(arg) for arg in (program(name), *args)],
+            [str(arg) for arg in (*wrapper, program(name), *args)],
             env=environment(env),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
