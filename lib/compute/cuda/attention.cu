@@ -51,7 +51,6 @@ __global__ void __launch_bounds__(32)
     decode_kernel(const __grid_constant__ attention_op op, const Splits splits) {
     using F = Decode<DIM>;
     extern __shared__ uint4 memory[];
-    await_earlier_kernels();
     const attention_seq seq = op.seqs[blockIdx.z];
     if (!seq.q_len)
         return;
@@ -84,7 +83,6 @@ constexpr uint32_t MAX_SPLITS = 64;
 /* merge: a block weighs together the splits of one head of one sequence. */
 template <uint32_t DIM>
 __global__ void merge_kernel(const attention_op op, const Splits splits) {
-    await_earlier_kernels();
     const attention_seq seq = op.seqs[blockIdx.y];
     const uint32_t used = seq.q_len ? share_keys<Decode<DIM>::KEYS>(op, seq, splits).used : 0;
     if (used < 2)
@@ -137,11 +135,10 @@ void run(device *d, const attention_op &op) {
     uint32_t blocks = CEIL_DIV(group, F::QUERIES);
     Splits splits = plan_splits(d, op, blocks * op.heads.kv * op.n_seqs);
     dim3 grid{blocks * splits.most, op.heads.kv, op.n_seqs};
-    launch(d, Launch{"decode attention", grid, F::THREADS, F::SHARED_BYTES}.early(),
-           decode_kernel<DIM>, op, splits);
+    launch(d, {"decode attention", grid, F::THREADS, F::SHARED_BYTES}, decode_kernel<DIM>, op,
+           splits);
     if (splits.most > 1)
-        launch(d, Launch{"attention merge", {op.heads.q, op.n_seqs}, DIM}.early(),
-               merge_kernel<DIM>, op, splits);
+        launch(d, {"attention merge", {op.heads.q, op.n_seqs}, DIM}, merge_kernel<DIM>, op, splits);
 }
 
 using Run = void(device *, const attention_op &);

@@ -209,7 +209,6 @@ tessera_cuda_open(const char *version, const struct group *group, const uint32_t
         c->sharers += cards[r] == cards[group->rank];
         cards_repeat |= std::count(cards, cards + r, cards[r]) > 0;
     }
-    c->overlaps_launches = card.major >= 9;
     c->multiprocessors = uint32_t(card.multiProcessorCount);
     snprintf(c->name, sizeof c->name, "cuda (%.80s)", card.name);
     cuda_check(c, cudaSetDevice(index), "choosing the GPU");

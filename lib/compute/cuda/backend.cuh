@@ -24,7 +24,6 @@ struct CudaDevice : device {
     /* In host memory. Large norms, which every layer of a long step has, each write a new value. */
     volatile uint32_t *progress;
     uint32_t marks;
-    bool overlaps_launches; /* the card can, from Hopper on */
     Blas *blas;
     Nccl *nccl;
     graph *graphs;
@@ -42,14 +41,6 @@ struct Launch {
     const char *name;
     dim3 grid, block;
     size_t shared_bytes = 0;
-
-    /* For a kernel that calls await_earlier_kernels: it may start while those still run. */
-    Launch early() const {
-        Launch l = *this;
-        l.starts_early = true;
-        return l;
-    }
-    bool starts_early = false;
 };
 
 template <class... Params, class... Args>
@@ -57,13 +48,8 @@ void launch(device *d, const Launch &l, void (*kernel)(Params...), const Args &.
     if (l.shared_bytes > 48 << 10)
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              int(l.shared_bytes));
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config{l.grid,         l.block,
-                              l.shared_bytes, cuda(d)->stream,
-                              &early,         l.starts_early && cuda(d)->overlaps_launches};
-    cuda_check(d, cudaLaunchKernelEx(&config, kernel, args...), l.name);
+    kernel<<<l.grid, l.block, l.shared_bytes, cuda(d)->stream>>>(args...);
+    cuda_check(d, cudaGetLastError(), l.name);
 }
 
 /* Cuts an op's scratch into aligned arrays. From NULL, it only adds up their size. */

@@ -15,15 +15,14 @@ DEVICE float dot(const float4 &a, const float4 &b) {
 __global__ void __launch_bounds__(WARPS * 32, 2)
     step_kernel(const __grid_constant__ deltanet_op op) {
     __shared__ __align__(16) float qkv[3][DIM], out[DIM];
-    const deltanet_seq seq = op.seqs[blockIdx.y]; /* uploaded, so no kernel is still writing it */
+    const deltanet_seq seq = op.seqs[blockIdx.y];
+    if (!seq.n)
+        return;
     const uint32_t head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const uint32_t sharers = op.net.v_heads / op.net.k_heads, at = lane % HEAD_LANES * 8;
     float4 *state = reinterpret_cast<float4 *>(state_of(op, seq, head) + warp * ROWS * DIM) + lane;
     if (seq.n_past)
         prefetch(state - lane + lane * 8);
-    await_earlier_kernels();
-    if (!seq.n)
-        return;
 
     if (warp < 2) {
         uint32_t part = min(threadIdx.x / HEAD_LANES, 2U);
@@ -69,6 +68,5 @@ void cuda_deltanet(device *d, const deltanet_op *op) {
     if (op->max_len > 1)
         deltanet_chunked(d, *op);
     else
-        launch(d, Launch{"deltanet step", {op->net.v_heads, op->n_seqs}, WARPS * 32}.early(),
-               step_kernel, *op);
+        launch(d, {"deltanet step", {op->net.v_heads, op->n_seqs}, WARPS * 32}, step_kernel, *op);
 }

@@ -55,7 +55,6 @@ DEVICE uint32_t live_rows(const experts_op &op) {
 __global__ void route_kernel(const experts_op op, const Scratch s) {
     const experts &e = op.experts;
     uint32_t row = blockIdx.x * ROUTE_WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
-    await_earlier_kernels();
     if (row >= live_rows(op))
         return;
     Ranked mine[MAX_EXPERTS / 32], last = ~0ULL, chosen = 0;
@@ -95,7 +94,6 @@ __global__ void __launch_bounds__(GROUP_THREADS)
     group_kernel(const experts_op op, const Scratch s) {
     __shared__ uint32_t counts[MAX_EXPERTS + 1], next[MAX_EXPERTS + 1];
     const experts &e = op.experts;
-    await_earlier_kernels();
     uint32_t pairs = live_rows(op) * pairs_a_row(e), expert = threadIdx.x;
     if (expert < e.router.rows)
         counts[expert] = 0;
@@ -128,7 +126,6 @@ __global__ void __launch_bounds__(GROUP_THREADS)
 /* combine: y += scale * the weighted results, summed in rank order. Bound: memory. */
 __global__ void combine_kernel(const experts_op op, const Scratch s) {
     uint32_t row = blockIdx.x, column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
-    await_earlier_kernels();
     if (row >= live_rows(op) || column >= op.y.cols)
         return;
     float *y = row_of<float>(op.y, row) + column;
@@ -167,9 +164,8 @@ void cuda_experts(device *d, const experts_op *op) {
 
     linear_op router = plain(s.logits, op->x, e.router, ACT_NONE);
     cuda_linear(d, &router);
-    launch(d, Launch{"route", CEIL_DIV(rows, ROUTE_WARPS), ROUTE_WARPS * 32}.early(), route_kernel,
-           *op, s);
-    launch(d, Launch{"group", 1, GROUP_THREADS}.early(), group_kernel, *op, s);
+    launch(d, {"route", CEIL_DIV(rows, ROUTE_WARPS), ROUTE_WARPS * 32}, route_kernel, *op, s);
+    launch(d, {"group", 1, GROUP_THREADS}, group_kernel, *op, s);
 
     auto multiply = [&](const linear_op &each, const uint32_t *x_rows) {
         Product p{each, s.tiles, s.n_tiles, most_tiles(e, rows), x_rows};
@@ -181,8 +177,6 @@ void cuda_experts(device *d, const experts_op *op) {
     multiply(plain(s.hidden, op->x, tensor_rows(e.gate_up, 0, 2 * e.width), ACT_SWIGLU),
              s.sorted_row);
     multiply(plain(s.out, s.hidden, tensor_rows(e.down, 0, hidden), ACT_NONE), nullptr);
-    launch(
-        d,
-        Launch{"combine", {rows, CEIL_DIV(hidden, COMBINE_THREADS * 8)}, COMBINE_THREADS}.early(),
-        combine_kernel, *op, s);
+    launch(d, {"combine", {rows, CEIL_DIV(hidden, COMBINE_THREADS * 8)}, COMBINE_THREADS},
+           combine_kernel, *op, s);
 }

@@ -8,16 +8,6 @@
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
-/* A step is hundreds of short kernels, and the gaps between them would be a third of its time. One
- * that is launched early calls this in every thread, before it returns or touches anything but
- * weights. It also lets the next such kernel take its place on the card and start to wait. */
-DEVICE void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 template <class T>
 DEVICE T *row_of(const tensor &t, size_t row) {
     return static_cast<T *>(t.data) + row * t.stride;
@@ -173,6 +163,16 @@ DEVICE void copies_wait() {
 /* Starts bringing a line of 128 bytes to the second-level cache. */
 DEVICE void prefetch(const void *line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+/* A load that the compiler cannot put off until its value is needed. */
+DEVICE uint4 load_now(const void *from) {
+    uint4 v;
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
 }
 
 /* For data that is read once: it leaves the first-level cache to what is read again. */

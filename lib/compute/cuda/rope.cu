@@ -37,7 +37,6 @@ __global__ void __launch_bounds__(THREADS)
     rope_store_kernel(const __grid_constant__ rope_store_op op) {
     __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS], staged[8][THREADS];
     const uint32_t row = blockIdx.x, dim = op.heads.dim, pieces = dim / 8, pairs = op.rope.pairs;
-    await_earlier_kernels();
     const int32_t cache_row = op.k_cache.data ? op.cache_rows[row] : 0;
     if (cache_row < 0)
         return;
@@ -83,5 +82,5 @@ __global__ void __launch_bounds__(THREADS)
 
 void cuda_rope_store(device *d, const rope_store_op *op) {
     dim3 grid{op->qkv.rows, CEIL_DIV(heads_handled(*op), THREADS / (op->heads.dim / 8))};
-    launch(d, Launch{"rope", grid, THREADS}.early(), rope_store_kernel, *op);
+    launch(d, {"rope", grid, THREADS}, rope_store_kernel, *op);
 }

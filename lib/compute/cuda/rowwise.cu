@@ -78,7 +78,6 @@ __global__ void norm_kernel(const norm_op op, volatile uint32_t *progress, uint3
     const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y, n = op.y.cols;
     for (uint32_t c = threadIdx.x * 32; op.y.rows <= FEW_ROWS && c < n; c += blockDim.x * 32)
         prefetch(row_of<float>(op.norm.gain, 0) + c);
-    await_earlier_kernels();
     if (row >= op.y.rows)
         return;
     if (progress && row == 0 && threadIdx.x == 0)
@@ -125,10 +124,10 @@ void run_norm(device *d, const norm_op &op) {
     volatile uint32_t *progress = op.y.rows > LONG_STEP_ROWS ? cuda(d)->progress : nullptr;
     uint32_t mark = ++cuda(d)->marks;
     if (op.y.cols <= NARROW * 8 * 32)
-        launch(d, Launch{"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}}.early(),
+        launch(d, {"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}},
                norm_kernel<In, NARROW, true>, op, progress, mark);
     else
-        launch(d, Launch{"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32}.early(),
+        launch(d, {"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32},
                norm_kernel<In, WIDE, false>, op, progress, mark);
 }
 

@@ -2,7 +2,7 @@
  * Shapes: w [N, K] or [2N, K] when gated, K % 8 == 0; any N.
  * Work:   a block takes 16 outputs, and its warps share K. Weights go from memory straight into
  *         tensor-core fragments, 16 bytes a load. A row's sum does not depend on the other rows.
- *         The first weights are on their way while the kernel before this one still runs.
+ *         All of a sweep's loads are issued together, so that a warp waits for memory once a sweep.
  * Bound:  memory, 2*N*K bytes a tile. */
 #include "lib/compute/cuda/primitives.cuh"
 #include "lib/compute/cuda/product.cuh"
@@ -45,12 +45,10 @@ DEVICE void finish(const linear_op &op, uint32_t row, uint32_t output, float (&s
 }
 
 template <int OCTETS /* of rows */, int PARTS>
-__global__ void __launch_bounds__(WARPS * 32) skinny_kernel(const Product p) {
+__global__ void __launch_bounds__(WARPS * 32, 2) skinny_kernel(const Product p) {
     constexpr int AHEAD =
         PARTS * OCTETS < 4 ? 4 : 2; /* as many loads in flight as registers allow */
     const linear_op &op = p.op;
-    if (p.tiles)
-        await_earlier_kernels(); /* which choose the weights */
     if (p.tiles && blockIdx.y >= *p.n_tiles)
         return;
     const RowTile tile = p.tiles ? p.tiles[blockIdx.y] : RowTile{0, 0, op.y.rows};
@@ -69,36 +67,31 @@ __global__ void __launch_bounds__(WARPS * 32) skinny_kernel(const Product p) {
         x[o] = row_of<bf16>(op.x, p.x_rows ? p.x_rows[row] : row);
     }
 
-    uint4 weights[AHEAD][PARTS][2];
-    auto load_weights = [&](uint32_t base) {
+    uint4 weights[AHEAD][PARTS][2], inputs[AHEAD][OCTETS];
+    auto load = [&](uint32_t base) {
 #pragma unroll
         for (int i = 0; i < AHEAD * PARTS * 2; i++) {
             uint32_t a = i % AHEAD, row = i / AHEAD, k = base + a * STEP + t * 8;
             weights[a][row / 2][row % 2] =
                 k < op.x.cols ? load_streaming(w[row / 2][row % 2] + k) : uint4{};
         }
-    };
-    constexpr uint32_t SWEEP = WARPS * AHEAD * STEP;
-    const uint32_t start = warp * AHEAD * STEP;
-    load_weights(start);
-    await_earlier_kernels();
-
-    float sums[PARTS][OCTETS][4] = {};
-    for (uint32_t base = start; base < op.x.cols; base += SWEEP) {
-        uint4 inputs[AHEAD][OCTETS];
 #pragma unroll
         for (int i = 0; i < AHEAD * OCTETS; i++) {
             uint32_t k = base + i / OCTETS * STEP + t * 8;
-            inputs[i / OCTETS][i % OCTETS] =
-                k < op.x.cols ? *reinterpret_cast<const uint4 *>(x[i % OCTETS] + k) : uint4{};
+            inputs[i / OCTETS][i % OCTETS] = k < op.x.cols ? load_now(x[i % OCTETS] + k) : uint4{};
         }
+    };
+    constexpr uint32_t SWEEP = WARPS * AHEAD * STEP;
+    float sums[PARTS][OCTETS][4] = {};
+    load(warp * AHEAD * STEP);
+    for (uint32_t base = warp * AHEAD * STEP; base < op.x.cols; base += SWEEP) {
 #pragma unroll
         for (int a = 0; a < AHEAD; a++)
 #pragma unroll
             for (int i = 0; i < PARTS * OCTETS; i++)
                 mma_as_loaded(sums[i / OCTETS][i % OCTETS], weights[a][i / OCTETS][0],
                               weights[a][i / OCTETS][1], inputs[a][i % OCTETS]);
-        load_weights(base + SWEEP);
+        load(base + SWEEP);
     }
 
     __shared__ float partial[WARPS][PARTS][OCTETS * 8][OUTPUTS + 4];
@@ -127,8 +120,6 @@ void skinny_product(device *d, const Product &p, uint32_t rows) {
     bool gated = activation_is_gated(p.op.act);
     auto kernel = rows <= 8 ? (gated ? skinny_kernel<1, 2> : skinny_kernel<1, 1>)
                             : (gated ? skinny_kernel<2, 2> : skinny_kernel<2, 1>);
-    launch(
-        d,
-        Launch{"skinny product", {CEIL_DIV(p.op.y.cols, OUTPUTS), p.max_tiles}, WARPS * 32}.early(),
-        kernel, p);
+    launch(d, {"skinny product", {CEIL_DIV(p.op.y.cols, OUTPUTS), p.max_tiles}, WARPS * 32}, kernel,
+           p);
 }
