@@ -45,7 +45,7 @@ static enum status count_members(const struct serve_options *o, struct placement
 }
 
 enum status jobs_lay_out(const struct serve_options *o, struct layout *out, struct error *err) {
-    if (getenv("TESSERA_GPUS"))
+    if (o->device.gpus)
         return error_set(err, ST_INVALID,
                          "--gpus is for one member; give --worker-gpus or --encoder-gpus, or set "
                          "CUDA_VISIBLE_DEVICES");

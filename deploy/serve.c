@@ -140,7 +140,7 @@ static bool announce_if_ready(void *context) {
 static enum status run_in(struct serve *s, const char *dir, struct error *err) {
     s->url_file = xasprintf("%s/url", dir);
     s->jobs = jobs_new(&s->o, &s->layout, dir, s->url_file, &s->n_jobs);
-    double drain_seconds = s->o.router.shutdown_timeout;
+    double drain_seconds = s->o.router.shutdown_delay + s->o.router.shutdown_timeout;
     struct supervision plan = {s->jobs, s->n_jobs, drain_seconds, announce_if_ready, s};
     enum status status = supervisor_run(&plan, err);
     jobs_free(s->jobs, s->n_jobs);
