@@ -1,10 +1,11 @@
 # make            build the programs, and the CUDA backend if there is nvcc
 # make run        install what is missing, build, pull MODEL and serve it with ARGS
-# make test       unit and end-to-end tests; also lint, parity, test-e2e, test-gpu and bench
+# make test       unit and end-to-end tests; also lint, parity, test-e2e, test-gpu, bench and soak
 # make deps       install the system packages for all of those
 # make install    into PREFIX, under DESTDIR
 # make dist       a tarball that runs without installing anything
-# docs/running.md and docs/testing.md say more.
+# make deb        a Debian package, with the systemd units
+# docs/running.md, docs/operations.md and docs/testing.md say more.
 
 BUILD ?= build$(if $(SANITIZE),/sanitize)
 # V=1 shows each command in full.
@@ -21,7 +22,7 @@ ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # Several goals run in the order given: `make clean all` and `make lint test` would otherwise race.
-ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter bench clean deps dist lint parity run test \
+ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter bench clean deb deps dist lint parity run soak test \
                                                 test-e2e test-gpu,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Usage: deps.sh GROUP...
-# Installs whichever system packages of the groups (build, test, lint) are missing.
+# Installs whichever system packages of the groups (build, deb, test, lint) are missing.
 set -euo pipefail
 
 # Debian 12 and Ubuntu 24.04 use the same names. curl is for the request that `serve` prints, and
-# g++ for nvcc.
+# g++ for nvcc. The tests want promtool from prometheus, and systemd-analyze.
 declare -A groups=(
     [build]="ca-certificates curl g++ gcc libc6-dev libcurl4-openssl-dev libh2o-evloop-dev
              libjansson-dev libjpeg-dev libnng-dev libpcre2-dev libpng-dev libprotobuf-c-dev
-             libssl-dev libutf8proc-dev pkgconf protobuf-c-compiler zlib1g-dev"
-    [test]="libcmocka-dev python3-venv"
+             libssl-dev libsystemd-dev libutf8proc-dev pkgconf protobuf-c-compiler zlib1g-dev"
+    [deb]="dpkg-dev"
+    [test]="dpkg-dev iproute2 libcmocka-dev nftables prometheus python3-venv systemd"
     [lint]="clang-format-14 clang-tidy-14 shellcheck"
 )
 
@@ -48,4 +49,8 @@ if ! "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"; then
     echo "Tessera builds on Debian 12 and on Ubuntu 24.04 (with universe enabled). Debian 13" \
         "has no h2o: there, use the tarball that 'make dist' makes on Debian 12." >&2
     exit 1
+fi
+# Debian starts a server as it installs it, which nobody asked for here.
+if [[ " ${missing[*]} " == *" prometheus "* && -d /run/systemd/system ]]; then
+    "${as_root[@]}" systemctl disable --now prometheus
 fi

@@ -16,7 +16,7 @@ $(BUILD)/venv/%/installed:
 	@$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	@touch $@
 
-.PHONY: test test-e2e test-gpu parity bench lint unit-tests test-programs
+.PHONY: test test-e2e test-gpu parity bench soak lint unit-tests test-programs
 
 unit-tests: $(UNIT_TESTS)
 	@:
@@ -44,6 +44,11 @@ parity:
 	@$(DEPS) build test
 	@$(MAKE) programs $(TEST_TOOLS) $(PARITY_ENV)
 	$(IN_BUILD) $(PARITY_PYTHON) -m pytest tests/reference $(ARGS)
+
+soak:
+	@$(DEPS) build test
+	@$(MAKE) programs
+	$(IN_BUILD) PYTHONPATH=tests/e2e python3 loadtest/soak.py $(ARGS)
 
 # In bin/, because a program finds the CUDA backend from its own folder.
 BENCH_TOOLS := $(BUILD)/tests/tools/encoder/time_tower $(BUILD)/tests/tools/compute/time_ops
@@ -81,7 +86,8 @@ lint-python: $(TEST_ENV)
 	$(TEST_PYTHON) -m mypy --cache-dir $(BUILD)/mypy
 
 lint-shell:
-	$(SAY) shellcheck .ci/run $(call sources,.*\.sh)
+	$(SAY) shellcheck .ci/run $(wildcard deploy/debian/p*rm) deploy/debian/postinst \
+	    $(call sources,.*\.sh)
 
 lint-cuda: $(CUDA_LIBRARY)
 	$(if $(NVCC),,@echo 'The CUDA sources were not compiled: $(NO_NVCC)')

@@ -1,6 +1,6 @@
 # Running, installing and packing the programs.
 
-.PHONY: deps run install dist
+.PHONY: deps run install dist deb
 
 deps:
 	@$(DEPS) build test lint
@@ -22,6 +22,10 @@ install: all
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' $(PROGRAMS)
 	$(if $(NVCC),install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/tessera' $(CUDA_LIBRARY))
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera' docs/*.md
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera/examples' systemd/tessera.env \
+	    deploy/monitoring/*
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' systemd/*.service systemd/*.target
+	install -D -m 644 systemd/tessera.sysusers '$(DESTDIR)$(PREFIX)/lib/sysusers.d/tessera.conf'
 
 VERSION := $(shell sed -n 's/.*TESSERA_VERSION "\(.*\)"/\1/p' lib/base/version.h)
 DIST := $(BUILD)/dist/tessera-$(VERSION)-linux-$(shell uname -m)
@@ -35,3 +39,12 @@ dist:
 	deploy/bundle.sh $(DIST)
 	tar -C $(dir $(DIST)) --owner=0 --group=0 --sort=name -czf $(DIST).tar.gz $(notdir $(DIST))
 	$(if $(NVCC),,@echo 'The tarball has no CUDA backend: $(NO_NVCC)')
+
+MAINTAINER ?= Tessera maintainers <maintainers@tessera.invalid>
+
+deb:
+	@$(DEPS) build deb
+	@rm -rf $(BUILD)/deb
+	@$(MAKE) install DESTDIR=$(BUILD)/deb/tree PREFIX=/usr
+	deploy/debian/package.sh $(BUILD)/deb/tree $(VERSION) '$(MAINTAINER)'
+	$(if $(NVCC),,@echo 'The package has no CUDA backend: $(NO_NVCC)')
