@@ -87,13 +87,16 @@ void wire_interrupt(struct wire *w) {
 void wire_free(struct wire *w) {
     if (!w)
         return;
+    /* These go first, and the dialer no sooner than this: nng can still be cancelling an operation
+     * that has finished, and then uses its stream or dialer. */
+    nng_aio_free(w->in);
+    nng_aio_free(w->out);
     if (w->stream) {
         nng_stream_close(w->stream);
         nng_stream_free(w->stream);
     }
+    nng_stream_dialer_free(w->dialer);
     tls_free(w->tls);
-    nng_aio_free(w->in);
-    nng_aio_free(w->out);
     free(w);
 }
 
@@ -129,14 +132,12 @@ enum status wire_accept(struct wire *w, nng_stream_listener *listener, struct er
 
 enum status wire_dial(struct wire *w, const struct address *address, struct error *err) {
     char *url = nng_url_of(*address);
-    nng_stream_dialer *dialer;
-    int code = nng_stream_dialer_alloc(&dialer, url);
+    int code = nng_stream_dialer_alloc(&w->dialer, url);
     free(url);
     if (code == 0) {
         set_timeout(w, w->in);
-        nng_stream_dialer_dial(dialer, w->in);
+        nng_stream_dialer_dial(w->dialer, w->in);
         code = await_stream(w);
-        nng_stream_dialer_free(dialer);
     }
     return code == 0 ? ST_OK : error_set(err, ST_UNAVAILABLE, "%s", nng_strerror(code));
 }

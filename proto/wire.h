@@ -34,7 +34,8 @@ struct frame *wire_pack(const ProtobufCMessage *message);
 /* One connection. Every call waits for its outcome, and one thread may read while another writes.
  */
 struct wire {
-    nng_stream *stream; /* NULL until connected */
+    nng_stream *stream;        /* NULL until connected */
+    nng_stream_dialer *dialer; /* NULL at the router */
     nng_aio *in, *out;
     struct tls *tls;
     uint8_t binding[TLS_BINDING_BYTES]; /* zeros without TLS */

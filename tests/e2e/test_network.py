@@ -143,7 +143,7 @@ def test_a_router_must_prove_the_secret_too(stage: Stage) -> None:
 def certify(folder: Path, name: str, authority: str | None = None) -> Path:
     """One file with a key, and a certificate for 127.0.0.1."""
     path = folder / f"{name}.pem"
-    command = "openssl req -x509 -newkey ed25519 -nodes -keyout - -days 1".split()
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", "-"]
     command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
     command += ["-CA", f"{folder}/{authority}.pem"] if authority else []
     path.write_bytes(subprocess.run(command, check=True, capture_output=True).stdout)

@@ -20,6 +20,7 @@
 #include "proto/handshake.h"
 #include "proto/listener.h"
 #include "proto/member.h"
+#include "tests/unit/proto/certificate.h"
 
 #define PATIENCE (20 * NS_PER_S)
 #define assert_contains(text, part) assert_non_null(strstr(text, part))
@@ -27,7 +28,7 @@
 #define SECRET "a secret of some length"
 
 struct world {
-    char dir[32], *url;
+    char dir[32], *url, *certificate;
     struct mailbox *at_router;
     struct listener *listener;
     struct member *member;
@@ -46,10 +47,14 @@ static void post(void *context, struct link_event *event) {
     mailbox_post(((struct world *)context)->at_router, &event->mail);
 }
 
+static struct join_options join_with(const struct world *w) {
+    return (struct join_options){
+        .secret = SECRET, .tls_cert = w->certificate, .tls_ca = w->certificate};
+}
+
 static struct listener *listen_at(struct world *w, const char *url, double heartbeat_timeout) {
     return listener_open(
-        &(struct listener_config){url, heartbeat_timeout, admit, post, w, {.secret = SECRET}},
-        &w->err);
+        &(struct listener_config){url, heartbeat_timeout, admit, post, w, join_with(w)}, &w->err);
 }
 
 static void start_router(struct world *w, double heartbeat_timeout) {
@@ -64,7 +69,7 @@ static void start_member(struct world *w, char *fingerprint) {
     hello.role = PB__ROLE__ROLE_WORKER;
     hello.id = "w0";
     hello.fingerprint = fingerprint;
-    w->member = member_open(&(struct common_options){.router = w->url, .join.secret = SECRET},
+    w->member = member_open(&(struct common_options){.router = w->url, .join = join_with(w)},
                             &(struct member_options){.drain_timeout = 600}, &w->err);
     assert_non_null(w->member);
     member_join(w->member, &hello, NULL, NULL);
@@ -221,6 +226,15 @@ static int set_up_tcp(void **state) {
     return 0;
 }
 
+static int set_up_tls(void **state) {
+    set_up(state);
+    struct world *w = *state;
+    free(w->url);
+    w->url = xstrdup("tls://127.0.0.1:0");
+    w->certificate = xasprintf("%s/both.pem", w->dir);
+    return !certificate_write(w->certificate);
+}
+
 /* Removing the folder shows that no socket file is left. */
 static int tear_down(void **state) {
     struct world *w = *state;
@@ -232,6 +246,9 @@ static int tear_down(void **state) {
     for (struct mail *mail; (mail = mailbox_take(w->at_router, 0));)
         link_event_free((struct link_event *)mail);
     mailbox_free(w->at_router);
+    if (w->certificate)
+        unlink(w->certificate);
+    free(w->certificate);
     int result = rmdir(w->dir);
     free(w->url);
     free(w);
@@ -506,6 +523,16 @@ static void a_silent_bulk_lane_closes_the_link(void **state) {
     assert_reason((struct link_event *)closed, "heartbeat");
 }
 
+static void a_member_can_leave_at_any_moment_of_its_join(void **state) {
+    struct world *w = *state;
+    start_router(w, 30);
+    for (useconds_t delay = 0; delay < 3000; delay += 10) {
+        start_member(w, "same");
+        usleep(delay);
+        assert_int_equal(stop_member(w), ST_OK);
+    }
+}
+
 static void send_hold(struct world *w, struct link *link, bool held) {
     Pb__Hold hold = PB__HOLD__INIT;
     hold.held = held;
@@ -562,6 +589,8 @@ static void the_default_address_is_private(void **state) {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 #define TCP_TEST(name)                                                                             \
     { #name " over TCP", name, set_up_tcp, tear_down, NULL }
+#define TLS_TEST(name)                                                                             \
+    { #name " over TLS", name, set_up_tls, tear_down, NULL }
 
 int main(void) {
     log_init("test", LOG_LEVEL_ERROR);
@@ -587,6 +616,9 @@ int main(void) {
         TCP_TEST(a_peer_can_die_in_the_middle_of_large_messages),
         TCP_TEST(a_silent_bulk_lane_closes_the_link),
         TCP_TEST(a_bulk_lane_needs_an_unused_ticket),
+        TCP_TEST(a_member_can_leave_at_any_moment_of_its_join),
+        TLS_TEST(bulk_arrives_whole_and_in_order_before_a_close),
+        TLS_TEST(sigterm_drains_and_loses_no_message),
         TCP_TEST(strangers_are_bounded_and_keep_nobody_out),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
