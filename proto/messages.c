@@ -41,6 +41,7 @@ static bool may_send(const Pb__Message *message, struct party sender) {
         return sender.is_router && !encoder;
     case PB__MESSAGE__BODY_WANT_ROWS:
     case PB__MESSAGE__BODY_STEP:
+    case PB__MESSAGE__BODY_HOLDS:
         return !sender.is_router && !encoder;
     default:
         return true;

@@ -21,6 +21,8 @@ const struct flag common_flags[] = {
     {"join-tls-ca", FLAG_STRING, AT(join.tls_ca), "FILE",
      .help = "for tls://: the authorities to trust; a member needs them, and a router that has "
              "them asks members for certificates"},
+    {"enable-prefix-caching", FLAG_BOOL, AT(enable_prefix_caching), NULL, "true",
+     .help = "let workers reuse what they computed for an earlier prompt with the same start"},
     {"heartbeat-timeout", FLAG_REAL, AT(heartbeat_timeout), "SECONDS", "5",
      .help = "silence after which a peer counts as lost", .min = 0.1, .max = 3600},
     {"log-level", FLAG_CHOICE, AT(log_level), LOG_LEVEL_NAMES, "info",

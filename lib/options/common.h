@@ -16,6 +16,7 @@ struct common_options {
     const char *revision;
     const char *router; /* addresses, with commas between; NULL is this user's local socket */
     struct join_options join;
+    bool enable_prefix_caching;
     double heartbeat_timeout;
     enum log_level log_level;
 };
