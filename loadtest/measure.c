@@ -12,6 +12,7 @@ static enum status warm_up(const struct settings *s, const struct workload *work
                            struct client *client, struct error *err) {
     struct phase phase = {.title = "Warming up",
                           .count = (size_t)s->num_warmups,
+                          .turns = 1,
                           .concurrency = (size_t)s->concurrency};
     struct results results = {0};
     phase_run(&phase, workload, client, &results);
@@ -34,6 +35,7 @@ static json_t *measure_workload(const struct settings *s, const struct workload 
     struct phase phase = {.title = "Measuring",
                           .first = (size_t)s->num_warmups,
                           .count = workload_count(workload),
+                          .turns = (size_t)s->turns,
                           .seconds = s->duration,
                           .concurrency = (size_t)s->concurrency,
                           .open_loop = s->request_rate > 0};

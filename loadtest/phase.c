@@ -17,6 +17,7 @@ struct sending {
     struct client *client;
     struct results *results;
     size_t sent, ended;
+    size_t claimed; /* requests of the conversations that have begun */
     uint64_t start_ns, due_ns, shown_ns;
 };
 
@@ -39,21 +40,34 @@ bool phase_interrupted(void) {
 
 static bool has_more(const struct sending *s) {
     uint64_t next_ns = s->phase->open_loop ? s->due_ns : clock_ns();
-    return !interrupted &&
-           (s->sent < s->phase->count || clock_seconds(next_ns - s->start_ns) < s->phase->seconds);
+    return !interrupted && (s->claimed < s->phase->count ||
+                            clock_seconds(next_ns - s->start_ns) < s->phase->seconds);
 }
 
 static bool has_room(const struct sending *s) {
     return s->sent - s->ended < s->phase->concurrency && has_more(s);
 }
 
-static void send_next(struct sending *s) {
-    struct exchange *e = xcalloc(1, sizeof *e);
-    e->number = s->phase->first + s->sent++;
-    workload_request(s->workload, e->number, &e->request);
+static void send_exchange(struct sending *s, struct exchange *e) {
+    s->sent++;
     e->reply.request = &e->request;
     e->reply.start_ns = s->phase->open_loop ? s->due_ns : clock_ns();
     client_send(s->client, e);
+}
+
+static void send_follow_up(struct sending *s, const struct exchange *last) {
+    struct exchange *e = xcalloc(1, sizeof *e);
+    e->number = last->number + 1;
+    workload_follow_up(s->workload, e->number, &last->request, &last->reply.text, &e->request);
+    send_exchange(s, e);
+}
+
+static void send_next(struct sending *s) {
+    struct exchange *e = xcalloc(1, sizeof *e);
+    e->number = s->phase->first + s->claimed;
+    s->claimed += s->phase->turns;
+    workload_request(s->workload, e->number, &e->request);
+    send_exchange(s, e);
     if (s->phase->open_loop)
         s->due_ns += (uint64_t)(workload_gap(s->workload, e->number + 1) * (double)NS_PER_S);
 }
@@ -67,6 +81,8 @@ static int ms_to_wait(const struct sending *s) {
 static void collect(struct sending *s) {
     for (struct exchange *e; (e = client_finished(s->client)); s->ended++) {
         results_add(s->results, &e->reply, e->number);
+        if (e->request.continues && !interrupted)
+            send_follow_up(s, e);
         reply_free(&e->reply);
         request_free(&e->request);
         free(e);

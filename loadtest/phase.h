@@ -9,6 +9,7 @@
 struct phase {
     const char *title;
     size_t first, count; /* of the workload's requests */
+    size_t turns;        /* requests in a conversation, which keeps its place until it ends */
     double seconds;      /* it goes on past `count` until these have passed */
     size_t concurrency;
     /* Requests are due at the workload's times and are timed from then, even if they must wait for

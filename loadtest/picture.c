@@ -3,6 +3,7 @@
 #include <png.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <jpeglib.h>
 
@@ -93,5 +94,17 @@ void picture_make(uint64_t seed, int width, int height, enum picture_format form
                   struct buf *file) {
     uint8_t *pixels = make_pixels(seed, (size_t)width, (size_t)height);
     picture_write(pixels, width, height, format, file);
+    free(pixels);
+}
+
+void picture_make_changed(uint64_t seed, uint64_t change, int width, int height,
+                          enum picture_format format, struct buf *file) {
+    size_t across = (size_t)width, down = (size_t)height, wide = across / 8, high = down / 8;
+    uint8_t *pixels = make_pixels(seed, across, down), *corner = make_pixels(change, wide, high);
+    for (size_t y = 0; y < high; y++)
+        memcpy(pixels + 3 * ((down - high + y + 1) * across - wide), corner + 3 * y * wide,
+               3 * wide);
+    picture_write(pixels, width, height, format, file);
+    free(corner);
     free(pixels);
 }

@@ -24,3 +24,6 @@ void picture_write(uint8_t *pixels, int width, int height, enum picture_format f
  * process. */
 void picture_make(uint64_t seed, int width, int height, enum picture_format format,
                   struct buf *file);
+/* As picture_make, but the bottom right corner, an eighth of each side, depends on `change`. */
+void picture_make_changed(uint64_t seed, uint64_t change, int width, int height,
+                          enum picture_format format, struct buf *file);

@@ -59,7 +59,10 @@ static void check_ending(struct reply *r, const char *reason) {
 /* Of a chunk or of a whole reply. */
 static void check_choice(struct reply *r, const json_t *choice, const char *holder) {
     const char *reason = json_string_value(json_object_get(choice, "finish_reason"));
-    check_text(r, json_object_get(json_object_get(choice, holder), "content"));
+    const json_t *piece = json_object_get(json_object_get(choice, holder), "content");
+    check_text(r, piece);
+    if (r->request->continues && json_is_string(piece) && r->text.len < MAX_PENDING_BYTES)
+        buf_append(&r->text, json_string_value(piece), json_string_length(piece));
     if (reason)
         check_ending(r, reason);
     r->finished |= reason != NULL;
@@ -99,6 +102,8 @@ static void read_usage(struct reply *r, const json_t *usage) {
     r->counted = true;
     r->output_tokens = json_integer_value(output);
     r->input_tokens = json_integer_value(json_object_get(usage, "prompt_tokens"));
+    r->cached_tokens = json_integer_value(
+        json_object_get(json_object_get(usage, "prompt_tokens_details"), "cached_tokens"));
     int64_t due = r->request->answer_tokens;
     if (due && r->finished && !r->wrong.code && r->output_tokens != due)
         error_set(&r->wrong, ST_INVALID, "usage counts %jd tokens, not %jd",
@@ -176,4 +181,5 @@ void reply_end(struct reply *r, long status, uint64_t now_ns) {
 void reply_free(struct reply *r) {
     samples_free(&r->gaps_ms);
     buf_free(&r->pending);
+    buf_free(&r->text);
 }

@@ -17,6 +17,8 @@ struct reply {
     uint64_t first_text_ns, last_token_ns;
     struct samples gaps_ms;              /* between chunks that bring tokens */
     int64_t input_tokens, output_tokens; /* from usage; without it, 0 and the number of chunks */
+    int64_t cached_tokens;
+    struct buf text; /* up to about 1 MiB of it, if the request continues */
     bool finished, counted;
     bool hung_up; /* the client left, as planned, before the end */
 

@@ -77,6 +77,9 @@ void report_print(const json_t *report, FILE *out) {
     fprintf(out, "Tokens      %.1f in and %.1f out, on average\n",
             report_number(report, "mean_input_tokens"),
             report_number(report, "mean_output_tokens"));
+    if (report_number(report, "mean_cached_tokens") > 0)
+        fprintf(out, "Cached      %.1f of the tokens in, on average\n",
+                report_number(report, "mean_cached_tokens"));
     fprintf(out, "Throughput  %.2f requests/s, %.1f output tokens/s, %.1f tokens/s in all\n",
             report_number(report, "request_throughput"), report_number(report, "output_throughput"),
             report_number(report, "total_token_throughput"));
@@ -95,4 +98,7 @@ void report_print(const json_t *report, FILE *out) {
         print_latencies(text, "Text", out);
         print_latencies(image, "Image", out);
     }
+    const json_t *turns = json_object_get(report, "by_turn");
+    print_latencies(json_object_get(turns, "first"), "First", out);
+    print_latencies(json_object_get(turns, "later"), "Later", out);
 }

@@ -15,6 +15,8 @@ struct request {
     enum route route;
     struct buf body;
     bool has_images, unstreamed;
+    size_t turn;       /* in its conversation, from 0 */
+    bool continues;    /* another turn follows, which needs the reply's text */
     struct buf answer; /* the only right one; empty if any will do */
     int64_t answer_tokens;
     enum hang_up hang_up;

@@ -20,6 +20,7 @@ static void latencies_of(const struct reply *r, double ms[TRACES]) {
 static void tally_add(struct tally *t, const struct reply *r, const double ms[TRACES]) {
     t->completed++;
     t->input_tokens += r->input_tokens;
+    t->cached_tokens += r->cached_tokens;
     t->output_tokens += r->output_tokens;
     if (ms[TRACE_TTFT] >= 0)
         samples_add(&t->ms[LATENCY_TTFT], ms[TRACE_TTFT]);
@@ -36,6 +37,8 @@ static void add_success(struct results *r, const struct reply *reply) {
     latencies_of(reply, ms);
     tally_add(&r->all, reply, ms);
     tally_add(reply->request->has_images ? &r->image : &r->text, reply, ms);
+    if (reply->request->turn || reply->request->continues)
+        tally_add(reply->request->turn ? &r->later_turns : &r->first_turns, reply, ms);
     uint64_t first_ns = reply->first_ns ? reply->first_ns : reply->start_ns;
     timeline_add(r->timeline, clock_seconds(first_ns - r->start_ns),
                  clock_seconds(reply->end_ns - r->start_ns), (double)reply->output_tokens, ms);
@@ -95,6 +98,7 @@ static json_t *tally_json(struct tally *t) {
     json_object_set_new(json, "total_input_tokens", json_integer(t->input_tokens));
     json_object_set_new(json, "total_output_tokens", json_integer(t->output_tokens));
     set_ratio(json, "mean_input_tokens", (double)t->input_tokens, (double)t->completed);
+    set_ratio(json, "mean_cached_tokens", (double)t->cached_tokens, (double)t->completed);
     set_ratio(json, "mean_output_tokens", (double)t->output_tokens, (double)t->completed);
     for (size_t i = 0; i < LATENCIES; i++)
         json_object_set_new(json, report_latencies[i].key, spread_json(&t->ms[i]));
@@ -119,6 +123,9 @@ json_t *results_json(struct results *r) {
     json_object_set_new(
         json, "by_kind",
         json_pack("{s:o,s:o}", "text", tally_json(&r->text), "image", tally_json(&r->image)));
+    json_object_set_new(json, "by_turn",
+                        json_pack("{s:o,s:o}", "first", tally_json(&r->first_turns), "later",
+                                  tally_json(&r->later_turns)));
     json_object_set_new(json, "timeline",
                         r->timeline ? timeline_json(r->timeline, r->seconds) : json_array());
     return json;
@@ -129,6 +136,8 @@ void results_free(struct results *r) {
         samples_free(&r->all.ms[i]);
         samples_free(&r->text.ms[i]);
         samples_free(&r->image.ms[i]);
+        samples_free(&r->first_turns.ms[i]);
+        samples_free(&r->later_turns.ms[i]);
     }
     timeline_free(r->timeline);
     json_decref(r->wrong_answers);

@@ -10,12 +10,13 @@
 /* Of requests that succeeded. */
 struct tally {
     size_t completed;
-    int64_t input_tokens, output_tokens;
+    int64_t input_tokens, cached_tokens, output_tokens;
     struct samples ms[LATENCIES];
 };
 
 struct results {
     struct tally all, text, image;
+    struct tally first_turns, later_turns; /* of conversations */
     size_t failed, wrong, hung_up;
     json_t *wrong_answers;           /* the first few, described */
     json_t *errors, *error_messages; /* by cause: how many, and the first one's message */

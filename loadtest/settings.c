@@ -8,7 +8,7 @@
 
 #define AT(field) offsetof(struct settings, field)
 
-enum { PROMPTS = 100, TRIAL_PROMPTS = 20, TRIAL_SECONDS = 20 };
+enum { PROMPTS = 100, TRIAL_PROMPTS = 20, TRIAL_SECONDS = 20, TURNS = 10 };
 enum { OPEN_LOOP_CONCURRENCY = 1000, SOAK_CONCURRENCY = 64, MIN_SIDE = 8, MAX_SIDE = 16384 };
 
 const char *const limit_keys[LIMITS] = {"ttft_ms", "itl_ms", "tpot_ms", "e2el_ms"};
@@ -60,8 +60,11 @@ const struct flag settings_flags[] = {
      .help = "the limit on a whole request's time", .min = 1e-3, .max = 1e9},
     {"percentile", FLAG_CHOICE, AT(percentile), "50|90|99", "99",
      .help = "the percentile that the limits apply to"},
-    {"workload", FLAG_CHOICE, AT(workload), "text|image|mixed", "text",
-     .help = "whether none, all or some of the requests hold pictures"},
+    {"workload", FLAG_CHOICE, AT(workload), "text|image|mixed|chat|agent", "text",
+     .help = "pictures in none, all or some of the requests; or conversations about one picture, "
+             "or with a new screenshot in each turn"},
+    {"turns", FLAG_INT, AT(turns), "N", .help = "requests in a conversation (default: 10)",
+     .min = 1, .max = 1000},
     {"input-len", FLAG_INT, AT(input_len), "WORDS", "128",
      .help = "a prompt's length; a word is about one token", .min = 1, .max = 1e7},
     {"max-tokens", FLAG_INT, AT(max_tokens), "N", "128", .help = "an answer's length", .min = 1,
@@ -94,9 +97,19 @@ static bool read_side(const char **text, char end, int *side) {
     return *after == end && value >= MIN_SIDE && value <= MAX_SIDE;
 }
 
+static bool converses(const struct settings *s) {
+    return s->workload == WORKLOAD_CHAT || s->workload == WORKLOAD_AGENT;
+}
+
 static enum status check_modes(const struct settings *s, struct error *err) {
     if (s->soak + (s->replay != NULL) + (s->workload != WORKLOAD_TEXT) > 1)
         return error_set(err, ST_INVALID, "give only one of --soak, --replay and --workload");
+    if (s->turns && !converses(s))
+        return error_set(err, ST_INVALID, "--turns needs --workload chat or agent");
+    if (converses(s) && (s->request_rate > 0 || s->find_max_rate))
+        return error_set(err, ST_INVALID,
+                         "--request-rate and --find-max-rate do not go with conversations, where "
+                         "each turn waits for the last");
     for (size_t i = 0; i < LIMITS; i++)
         if (s->limit_ms[i] > 0 && !s->find_max_rate)
             return error_set(err, ST_INVALID, "a latency limit needs --find-max-rate");
@@ -119,7 +132,9 @@ static void fill_defaults(struct settings *s) {
     if (s->num_prompts == 0 && !s->replay)
         s->num_prompts = s->duration > 0 ? 1 : PROMPTS;
     if (s->workload != WORKLOAD_MIXED)
-        s->image_share = s->workload == WORKLOAD_IMAGE;
+        s->image_share = s->workload != WORKLOAD_TEXT;
+    if (s->turns == 0)
+        s->turns = converses(s) ? TURNS : 1;
     if (s->concurrency == 0 && s->request_rate > 0)
         s->concurrency = OPEN_LOOP_CONCURRENCY;
     if (s->concurrency == 0)
@@ -145,7 +160,7 @@ const char *settings_percentile(const struct settings *s) {
 }
 
 json_t *settings_json(const struct settings *s, size_t count) {
-    static const char *const workloads[] = {"text", "image", "mixed"};
+    static const char *const workloads[] = {"text", "image", "mixed", "chat", "agent"};
     json_t *json = json_object();
     json_object_set_new(json, "model", json_string(s->model));
     json_object_set_new(json, "workload",
@@ -168,6 +183,8 @@ json_t *settings_json(const struct settings *s, size_t count) {
     json_object_set_new(json, "temperature", json_real(s->temperature));
     if (s->workload == WORKLOAD_TEXT)
         return json;
+    if (converses(s))
+        json_object_set_new(json, "turns", json_integer(s->turns));
     json_object_set_new(json, "images_per_request", json_integer(s->images_per_request));
     json_object_set_new(json, "image_size", json_string(s->image_size));
     json_object_set_new(json, "image_format", json_string(picture_format_name(s->image_format)));

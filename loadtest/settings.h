@@ -6,7 +6,7 @@
 #include "lib/base/flags.h"
 #include "loadtest/picture.h"
 
-enum workload_kind { WORKLOAD_TEXT, WORKLOAD_IMAGE, WORKLOAD_MIXED };
+enum workload_kind { WORKLOAD_TEXT, WORKLOAD_IMAGE, WORKLOAD_MIXED, WORKLOAD_CHAT, WORKLOAD_AGENT };
 
 enum limit { LIMIT_TTFT, LIMIT_ITL, LIMIT_TPOT, LIMIT_E2E, LIMITS };
 
@@ -28,6 +28,7 @@ struct settings {
     int percentile;
 
     enum workload_kind workload;
+    int64_t turns; /* 1 unless the workload is of conversations */
     int64_t input_len, max_tokens;
     double temperature;
     bool ignore_eos;

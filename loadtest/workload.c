@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/base64.h"
 #include "lib/base/macros.h"
@@ -34,13 +35,35 @@ static uint64_t random_for(const struct workload *w, enum stream stream, size_t 
     return rng_at(rng_at((uint64_t)w->settings->seed, stream), index);
 }
 
-/* Requests with pictures are spread evenly, so their share is exact. This many come before one. */
+static size_t turn_of(const struct workload *w, size_t request) {
+    size_t warmups = (size_t)w->settings->num_warmups;
+    return request < warmups ? 0 : (request - warmups) % (size_t)w->settings->turns;
+}
+
+/* Requests with new pictures are spread evenly, so their share is exact. This many come before one.
+ */
 static size_t image_requests(const struct workload *w, size_t before) {
+    size_t warmups = (size_t)w->settings->num_warmups, turns = (size_t)w->settings->turns;
+    if (w->settings->workload == WORKLOAD_CHAT && before > warmups)
+        return warmups + (before - warmups + turns - 1) / turns;
     return (size_t)ceil((double)before * w->settings->image_share);
 }
 
 static bool has_images(const struct workload *w, size_t request) {
     return image_requests(w, request + 1) > image_requests(w, request);
+}
+
+static void make_picture(const struct workload *w, size_t index, struct buf *file) {
+    const struct settings *s = w->settings;
+    uint64_t seed = random_for(w, STREAM_PICTURES, index);
+    size_t each = (size_t)s->images_per_request;
+    /* An agent's screenshot is that of its first turn, but for a corner. */
+    size_t turn = s->workload == WORKLOAD_AGENT ? turn_of(w, index / each) : 0;
+    if (turn)
+        picture_make_changed(random_for(w, STREAM_PICTURES, index - turn * each), seed,
+                             s->image_width, s->image_height, s->image_format, file);
+    else
+        picture_make(seed, s->image_width, s->image_height, s->image_format, file);
 }
 
 static enum status make_pictures(struct workload *w, size_t count, struct error *err) {
@@ -49,8 +72,7 @@ static enum status make_pictures(struct workload *w, size_t count, struct error 
     double bytes = 0;
     for (size_t i = 0; i < count; i++) {
         struct buf file = {0}, text = {0};
-        picture_make(random_for(w, STREAM_PICTURES, i), s->image_width, s->image_height,
-                     s->image_format, &file);
+        make_picture(w, i, &file);
         base64_encode(&text, file.data, file.len);
         w->pictures = xgrow(w->pictures, &capacity, i + 1, sizeof *w->pictures);
         w->pictures[w->n_pictures++] = xmemdup(text.data, text.len);
@@ -127,20 +149,28 @@ static void append_parts(const struct workload *w, size_t request, struct buf *b
     buf_puts(body, "}]");
 }
 
+static const char body_end[] = "]}";
+
+static void end_with_question(const struct workload *w, size_t request, struct buf *body) {
+    buf_puts(body, "{\"role\":\"user\",\"content\":");
+    if (has_images(w, request))
+        append_parts(w, request, body);
+    else
+        append_prompt(w, request, body);
+    buf_putc(body, '}');
+    buf_puts(body, body_end);
+}
+
 /* Written by hand: nothing here needs escaping, and jansson would take milliseconds a picture. */
 static void append_body(const struct workload *w, size_t request, struct buf *body) {
     const struct settings *s = w->settings;
     buf_printf(body,
                "{\"model\":%s,\"stream\":true,\"stream_options\":{\"include_usage\":true},"
                "\"max_tokens\":%" PRId64 ",\"temperature\":%g,%s"
-               "\"messages\":[{\"role\":\"user\",\"content\":",
+               "\"messages\":[",
                w->model, s->max_tokens, s->temperature,
                s->ignore_eos ? "\"ignore_eos\":true," : "");
-    if (has_images(w, request))
-        append_parts(w, request, body);
-    else
-        append_prompt(w, request, body);
-    buf_puts(body, "}]}");
+    end_with_question(w, request, body);
 }
 
 /* Waits and chunks are spread over their logarithms, so that every stage of a request sees some
@@ -162,6 +192,12 @@ size_t workload_count(const struct workload *w) {
     return w->settings->num_prompts ? (size_t)w->settings->num_prompts : replay_count(w->replay);
 }
 
+static bool continues(const struct workload *w, size_t number) {
+    const struct settings *s = w->settings;
+    return turn_of(w, number + 1) > 0 &&
+           (s->duration > 0 || number + 1 < (size_t)(s->num_warmups + s->num_prompts));
+}
+
 void workload_request(const struct workload *w, size_t number, struct request *out) {
     size_t warmups = (size_t)w->settings->num_warmups;
     if (w->settings->soak) {
@@ -170,10 +206,27 @@ void workload_request(const struct workload *w, size_t number, struct request *o
         replay_request(w->replay, number < warmups ? number : number - warmups, out);
     } else {
         out->has_images = has_images(w, number);
+        out->continues = continues(w, number);
         append_body(w, number, &out->body);
     }
     if (number >= warmups)
         plan_hang_up(w, number, out);
+}
+
+void workload_follow_up(const struct workload *w, size_t number, const struct request *last,
+                        const struct buf *reply, struct request *out) {
+    out->has_images = last->has_images;
+    out->turn = last->turn + 1;
+    out->continues = continues(w, number);
+    json_t *message = json_pack("{s:s,s:s%}", "role", "assistant", "content",
+                                reply->len ? reply->data : "", reply->len);
+    char *text = json_dumps(message, JSON_COMPACT);
+    buf_append(&out->body, last->body.data, last->body.len - strlen(body_end));
+    buf_printf(&out->body, ",%s,", text);
+    end_with_question(w, number, &out->body);
+    plan_hang_up(w, number, out);
+    free(text);
+    json_decref(message);
 }
 
 double workload_gap(const struct workload *w, size_t request) {

@@ -15,7 +15,7 @@
 #define CHUNK(choice) "data: {\"choices\":[" choice "],\"usage\":null}\r\n\r\n"
 #define TEXT(text) CHUNK("{\"delta\":{\"content\":\"" text "\"},\"finish_reason\":null}")
 
-static const struct request any = {.has_images = true};
+static const struct request any = {.has_images = true, .continues = true};
 
 /* Starts at 1000 ms. The role comes 10 ms later, tokens at 30, 34 and 42, and the end at 50. */
 static struct reply scripted_reply(bool with_usage) {
@@ -28,7 +28,8 @@ static struct reply scripted_reply(bool with_usage) {
         {1030, CHUNK("{\"delta\":{\"reasoning\":\"a\"}}")},
         {1034, TEXT("")},
         {1042, TEXT("b") CHUNK("{\"delta\":{},\"finish_reason\":\"length\"}")},
-        {1049, "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":7,\"completion_tokens\":5}}\n\n"
+        {1049, "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":7,\"completion_tokens\":5,"
+               "\"prompt_tokens_details\":{\"cached_tokens\":4}}}\n\n"
                "data: [DONE]\n\n"},
     };
     struct reply r = {.request = &any, .start_ns = 1000 * NS_PER_MS};
@@ -45,6 +46,26 @@ static void assert_figure(const json_t *json, const char *key, const char *inner
     assert_true(json_is_number(json));
     if (!(fabs(json_number_value(json) - want) <= 1e-4))
         fail_msg("%s is %g, not %g", key, json_number_value(json), want);
+}
+
+static void test_first_and_later_turns_are_counted_apart(void **state) {
+    (void)state;
+    struct results results = {.seconds = 2};
+    struct reply first = scripted_reply(false), later = scripted_reply(true);
+    assert_string_equal(first.text.data, "b");
+    later.request = &(struct request){.turn = 1};
+    later.start_ns += 7 * NS_PER_MS;
+    results_add(&results, &first, 0);
+    results_add(&results, &later, 1);
+    json_t *report = results_json(&results), *turns = json_object_get(report, "by_turn");
+    assert_figure(report, "mean_cached_tokens", NULL, 2);
+    assert_figure(turns, "later", "mean_cached_tokens", 4);
+    assert_figure(json_object_get(turns, "first"), "ttft_ms", "max", 10);
+    assert_figure(json_object_get(turns, "later"), "ttft_ms", "max", 3);
+    json_decref(report);
+    results_free(&results);
+    reply_free(&first);
+    reply_free(&later);
 }
 
 static void test_the_figures_of_a_stream(void **state) {
@@ -206,6 +227,7 @@ static void test_a_pool_is_busy_by_its_members_mean(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_figures_of_a_stream),
+        cmocka_unit_test(test_first_and_later_turns_are_counted_apart),
         cmocka_unit_test(test_without_usage_chunks_are_counted),
         cmocka_unit_test(test_an_endless_line_is_given_up),
         cmocka_unit_test(test_percentiles_interpolate),

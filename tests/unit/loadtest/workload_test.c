@@ -84,6 +84,62 @@ static void test_pictures_repeat_only_on_request(void **state) {
                    10, 3);
 }
 
+/* Plays the conversation from that request to its end. Returns the last turn's messages. */
+static json_t *converse(const struct workload *w, size_t number, const char *reply) {
+    struct request r = {0};
+    struct buf text = {0};
+    buf_puts(&text, reply);
+    workload_request(w, number, &r);
+    while (r.continues) {
+        struct request next = {0};
+        workload_follow_up(w, ++number, &r, &text, &next);
+        assert_int_equal(next.turn, r.turn + 1);
+        assert_memory_equal(next.body.data, r.body.data, r.body.len - 2);
+        request_free(&r);
+        r = next;
+    }
+    json_t *body = json_loadb(r.body.data, r.body.len, 0, NULL), *messages;
+    assert_int_equal(json_unpack(body, "{s:O}", "messages", &messages), 0);
+    json_decref(body);
+    request_free(&r);
+    buf_free(&text);
+    return messages;
+}
+
+/* One warm-up, a conversation of three turns, and one that --num-prompts cuts to two. */
+static void check_conversations(struct settings s, size_t pictures) {
+    static const size_t starts[] = {0, 1, 4}, lengths[] = {1, 5, 3};
+    static const char *const replies[] = {"", "a \"b\"\n\u00e9", ""};
+    struct workload *w = workload_new(&s, &err);
+    json_t *seen = json_object();
+    for (size_t c = 0; c < 3; c++) {
+        json_t *messages = converse(w, starts[c], replies[c]);
+        assert_int_equal(json_array_size(messages), lengths[c]);
+        for (size_t i = 0; i < lengths[c]; i++) {
+            json_t *content = json_object_get(json_array_get(messages, i), "content");
+            const char *url;
+            if (i % 2)
+                assert_string_equal(json_string_value(content), replies[c]);
+            else if (json_unpack(content, "[{s:{s:s}}]", "image_url", "url", &url) == 0)
+                json_object_set_new(seen, url, json_null());
+        }
+        json_decref(messages);
+    }
+    assert_int_equal(json_object_size(seen), pictures);
+    json_decref(seen);
+    workload_free(w);
+}
+
+static void test_conversations_resend_their_history(void **state) {
+    (void)state;
+    check_conversations(
+        settings_of((char[]){"--workload=chat --turns=3 --num-warmups=1 --num-prompts=5"}), 3);
+    check_conversations(
+        settings_of((char[]){
+            "--workload=agent --turns=3 --num-warmups=1 --num-prompts=5 --image-format=png"}),
+        6);
+}
+
 static void test_arrivals_are_poisson(void **state) {
     (void)state;
     enum { COUNT = 20000 };
@@ -141,6 +197,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_even_short_prompts_are_distinct),
         cmocka_unit_test(test_pictures_repeat_only_on_request),
+        cmocka_unit_test(test_conversations_resend_their_history),
         cmocka_unit_test(test_arrivals_are_poisson),
         cmocka_unit_test(test_a_soak_has_every_kind_of_request),
         cmocka_unit_test(test_files_are_as_large_as_photographs),
