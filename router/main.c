@@ -72,6 +72,8 @@ static enum status open_model(struct router *r, struct error *err) {
     service->options = o;
     service->builder = r->builder;
     service->model = prompt_builder_model(r->builder);
+    service->fingerprint = r->checkpoint.fingerprint;
+    service->prefix_caching = r->common.enable_prefix_caching;
     service->root = r->common.model;
     service->name = o->served_model_name ? o->served_model_name : r->common.model;
     return ST_OK;

@@ -23,7 +23,7 @@ struct router_options {
     double upload_timeout;
 
     int64_t max_connections, max_requests;
-    int64_t body_memory, pixel_memory, embedding_memory;
+    int64_t body_memory, pixel_memory, embedding_memory, embedding_cache_bytes;
     double slow_reader_timeout, pool_wait_timeout, queue_timeout;
     double shutdown_delay, shutdown_timeout;
 };

@@ -150,7 +150,10 @@ static void count_token(struct call *c, const Pb__Output *output) {
         c->first_token_at = now;
         c->queue_us = output->queue_us;
         c->prefill_us = output->prefill_us;
+        c->request.cached_tokens = MIN(output->cached_tokens, c->request.prompt.n_tokens);
         m->prompt_tokens += c->request.prompt.n_tokens;
+        m->prefix_queries += c->api->service.prefix_caching ? c->request.prompt.n_tokens : 0;
+        m->prefix_hits += c->request.cached_tokens;
         metrics_observe(m, STAGE_FIRST_TOKEN, now - c->arrived_at);
         metrics_observe(m, STAGE_WORKER_QUEUE, c->queue_us * NS_PER_US);
         metrics_observe(m, STAGE_PREFILL, c->prefill_us * NS_PER_US);
@@ -271,8 +274,9 @@ static void on_drained(void *context) {
 
 static void read_body(struct task *task) {
     struct call *c = (struct call *)task;
-    if (!c->gone)
-        c->dialect->read(&c->request, c->http, &c->whole, &c->error);
+    if (!c->gone && c->dialect->read(&c->request, c->http, &c->whole, &c->error) == ST_OK &&
+        (c->dialect->write || c->dialect->encodes))
+        request_name_content(&c->request);
     json_decref(c->request.json);
     c->request.json = NULL;
 }
@@ -305,7 +309,7 @@ static enum status submit(struct call *c) {
         return ST_OK;
     TRY(check_open(c->api->out_of_time, &c->error));
     metrics_observe(&c->api->metrics, STAGE_PLAN, c->planned_at - c->arrived_at);
-    TRY(reserve(c, prompt_bytes(&r->prompt), "a prompt"));
+    TRY(reserve(c, prompt_bytes(&r->prompt) + r->settings.n_marks * sizeof(uint32_t), "a prompt"));
     if (encodes) {
         uint32_t width = r->service->model->hidden_size;
         TRY(reserve(c, encoding_most_bytes(&r->prompt, width), "a reply"));
@@ -318,7 +322,8 @@ static enum status submit(struct call *c) {
                             .settings = &r->settings,
                             .report = &c->report,
                             .given = r->given.data ? &r->given : NULL,
-                            .encode_only = encodes};
+                            .encode_only = encodes,
+                            .contents = r->contents};
     return dispatch_submit(c->api->dispatch, &spec, c->planned_at, &c->job, &c->error);
 }
 

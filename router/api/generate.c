@@ -43,6 +43,8 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
                                            "frequency_penalty",
                                            "logit_bias",
                                            "priority",
+                                           "cache_salt",
+                                           "prompt_cache_key",
                                            "include_stop_str_in_output",
                                            "skip_special_tokens",
                                            "chat_template_kwargs",

@@ -34,8 +34,8 @@ static void write_usage(struct reply *reply) {
     uint32_t prompt = reply->request->prompt.n_tokens, answer = reply->request->answer.n_tokens;
     buf_printf(reply->out,
                ",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,\"total_tokens\":%u,"
-               "\"prompt_tokens_details\":{\"cached_tokens\":0}}",
-               prompt, answer, prompt + answer);
+               "\"prompt_tokens_details\":{\"cached_tokens\":%u}}",
+               prompt, answer, prompt + answer, reply->request->cached_tokens);
 }
 
 static void write_prompt_ids(struct reply *reply) {
@@ -53,14 +53,6 @@ static void write_token_ids(struct buf *out, const struct answer *a) {
     buf_putc(out, ']');
 }
 
-static bool is_models_own_stop(const struct request *r, int32_t token) {
-    const struct prompt_model *model = r->service->model;
-    for (uint32_t i = 0; i < model->n_stop_tokens; i++)
-        if (model->stop_tokens[i] == (uint32_t)token)
-            return true;
-    return false;
-}
-
 /* vLLM's stop_reason is the client's stop string or stop token that ended the answer. */
 static void write_finish(struct buf *out, const struct request *r) {
     const struct answer *a = &r->answer;
@@ -71,7 +63,7 @@ static void write_finish(struct buf *out, const struct request *r) {
     buf_puts(out, ",\"stop_reason\":");
     if (a->stop_string)
         json_out_bytes(out, a->stop_string->text, a->stop_string->len);
-    else if (a->finish == FINISH_STOP && !is_models_own_stop(r, a->last_token))
+    else if (a->finish == FINISH_STOP && !request_is_models_own_stop(r, (uint32_t)a->last_token))
         buf_printf(out, "%d", a->last_token);
     else
         buf_puts(out, "null");

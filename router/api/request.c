@@ -49,6 +49,8 @@ void request_free(struct request *r) {
     prompt_free(&r->prompt);
     free(r->given.data);
     free(r->given.first_rows);
+    free(r->contents);
+    free(r->settings.marks);
     free(r->settings.stop_tokens);
     free(r->sampling.bias_tokens);
     free(r->sampling.bias_values);
@@ -85,6 +87,14 @@ uint32_t request_next_position(const struct request *r) {
     for (size_t i = 0; prompt->positions && i < (size_t)3 * prompt->n_tokens; i++)
         next = MAX(next, prompt->positions[i] + 1);
     return next;
+}
+
+bool request_is_models_own_stop(const struct request *r, uint32_t token) {
+    const struct prompt_model *model = r->service->model;
+    for (uint32_t i = 0; i < model->n_stop_tokens; i++)
+        if (model->stop_tokens[i] == token)
+            return true;
+    return false;
 }
 
 enum status request_fit_answer(struct request *r, struct error *err) {

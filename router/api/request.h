@@ -18,7 +18,9 @@ struct service {
     const struct prompt_model *model;
     const char *name; /* in the API */
     const char *root; /* MODEL as given */
+    const char *fingerprint;
     uint32_t max_images;
+    bool prefix_caching;
 };
 
 struct request {
@@ -32,11 +34,14 @@ struct request {
     uint32_t n_images;
     struct prompt prompt;
     struct given_rows given; /* `data` is NULL unless the request brought its own rows */
+    struct digest salt;      /* zeros without one */
+    struct digest *contents; /* of each span */
 
     Pb__Submit settings; /* for struct job_spec; max_tokens is 0 for as many as fit */
     Pb__Sampling sampling;
     const char *max_tokens_field; /* if the client set the limit; a default just shrinks to fit */
     struct answer answer;
+    uint32_t cached_tokens;
 
     bool stream, stream_usage, continuous_usage, return_token_ids;
 };
@@ -60,6 +65,16 @@ enum status request_fit_answer(struct request *r, struct error *err);
 enum status request_plan_generation(struct request *r, struct error *err);
 /* One more than the prompt's largest position. */
 uint32_t request_next_position(const struct request *r);
+bool request_is_models_own_stop(const struct request *r, uint32_t token);
+
+/* ---- content.c: hashing, so never on the loop ---- */
+
+/* `cache_salt` and `prompt_cache_key`. */
+void request_read_cache_fields(struct request *r, const struct fields *f);
+/* For a planned request that still has its JSON: r->contents, the marks and the conversation. */
+void request_name_content(struct request *r);
+/* The tile's key in the embedding cache. */
+struct digest request_name_tile(const struct request *r, const struct image *tile);
 
 /* ---- input.c ---- */
 

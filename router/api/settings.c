@@ -168,6 +168,7 @@ void request_read_settings(struct request *r, const struct fields *f) {
     read_sampling(r, f);
     read_stop_strings(r, f);
     read_stop_tokens(r, f);
+    request_read_cache_fields(r, f);
     r->settings.min_tokens = (uint32_t)fields_int(f, "min_tokens", 0, INT32_MAX, 0);
     r->settings.priority = (int32_t)fields_int(f, "priority", INT32_MIN, INT32_MAX, 0);
     r->answer.include_stop = fields_bool(f, "include_stop_str_in_output", false);

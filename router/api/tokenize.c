@@ -76,6 +76,8 @@ static enum status encode(struct request *r, const struct http_request *http, st
     (void)out;
     struct fields f;
     TRY(read_input(r, http, &f, err));
+    request_read_cache_fields(r, &f);
+    TRY(err->code);
     return request_plan(r, r->max_model_len, err);
 }
 

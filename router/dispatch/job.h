@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/link.h"
+#include "router/cache/digest.h"
 #include "router/metrics/metrics.h"
 #include "router/prompt/prompt.h"
 
@@ -28,6 +29,7 @@ struct job_spec {
     struct job_report *report;
     const struct given_rows *given; /* NULL if the spans are tiles */
     bool encode_only; /* the rows go to the owner, and nothing to a worker; there must be a tile */
+    const struct digest *contents; /* of each span: the same only for the same rows and salt */
 };
 
 /* One picture being cut. */

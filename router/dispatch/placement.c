@@ -31,6 +31,8 @@ static void send_submit(struct dispatch *d, struct job *job) {
         pb__span__init(&spans[i]);
         spans[i].start = prompt->spans[i].start;
         spans[i].rows = prompt->spans[i].rows;
+        const struct digest *content = &job->spec.contents[i];
+        spans[i].content = (ProtobufCBinaryData){sizeof content->bytes, (uint8_t *)content->bytes};
         body.spans[i] = &spans[i];
     }
     d->config.actions.send(job->worker->link, LINK_MESSAGE_OF(SUBMIT, submit, &body));

@@ -106,6 +106,21 @@ static void write_faults(const struct metrics *m, struct buf *out) {
               "Members turned away for their model or capacity.");
 }
 
+static void write_caches(const struct metrics *m, const struct gauges *g, struct buf *out) {
+    const char *type = "counter";
+    write_one(out, "prefix_cache_queries_total", type, m->prefix_queries,
+              "Prompt tokens looked up in workers' prefix caches.");
+    write_one(out, "prefix_cache_hits_total", type, m->prefix_hits, "Those that were found.");
+    write_one(out, "embedding_cache_queries_total", type, m->embedding_queries,
+              "Tiles supplied through the embedding cache.");
+    write_one(out, "embedding_cache_hits_total", type, m->embedding_hits,
+              "Those that needed no encoding of their own.");
+    write_one(out, "embedding_cache_bytes", "gauge", g->embedding_cache_bytes,
+              "Held by the embedding cache.");
+    write_one(out, "pictures_decoded_total", type, m->pictures_decoded, "Image files decoded.");
+    write_one(out, "tiles_sent_total", type, m->tiles_sent, "Tiles whose rows went to a worker.");
+}
+
 static void write_counters(const struct metrics *m, struct buf *out) {
     const char *type = "counter";
     write_one(out, "prompt_tokens_total", type, m->prompt_tokens, "Prompt tokens prefilled.");
@@ -136,6 +151,7 @@ void metrics_write(const struct metrics *m, const struct gauges *g, struct buf *
     write_gauges(g, out);
     write_counters(m, out);
     write_faults(m, out);
+    write_caches(m, g, out);
     for (int stage = 0; stage < STAGE_COUNT; stage++) {
         write_head(out, stages[stage].name, "histogram", stages[stage].help);
         write_histogram(out, stages[stage].name, &m->stages[stage]);

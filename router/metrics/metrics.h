@@ -48,6 +48,8 @@ struct metrics {
     uint64_t prompt_tokens, generation_tokens;
     uint64_t outcomes[OUTCOME_COUNT], errors[CAUSE_COUNT];
     uint64_t encoder_tiles, encoder_batches, tiles_retried, tiles_remade;
+    uint64_t prefix_queries, prefix_hits, embedding_queries, embedding_hits;
+    uint64_t pictures_decoded, tiles_sent;
     uint64_t migrations, stream_migrations;
     struct pool_counters encoders, workers;
     _Atomic uint64_t members_refused; /* also written by the listener's threads */
@@ -61,7 +63,7 @@ struct gauges {
     uint64_t requests_running, requests_waiting, requests_paused, requests_open, connections;
     uint64_t kv_pages_used, kv_pages;
     uint64_t tile_queue_depth, worker_queue_depth, encoders, workers;
-    uint64_t body_bytes, pixel_bytes, embedding_bytes;
+    uint64_t body_bytes, pixel_bytes, embedding_bytes, embedding_cache_bytes;
 };
 
 void metrics_observe(struct metrics *m, enum stage stage, uint64_t ns);
