@@ -130,9 +130,11 @@ static enum status open_cluster(struct router *r, struct error *err) {
         .actions = call_actions(),
         .metrics = &r->api.metrics,
         .cross_request_batching = o->enable_cross_request_batching,
+        .affinity = r->common.enable_prefix_caching,
         .max_cuts = thread_count(o),
         .pixel_memory = (uint64_t)o->pixel_memory,
         .embedding_memory = (uint64_t)o->embedding_memory,
+        .embedding_cache_bytes = (uint64_t)o->embedding_cache_bytes,
         .pool_wait_ns = to_ns(o->pool_wait_timeout),
         .queue_wait_ns = to_ns(o->queue_timeout),
     };

@@ -47,7 +47,7 @@ struct cutting {
     struct cut *cut;
     enum status status;
     struct error error;
-    struct image tiles[];
+    struct cut_tile tiles[];
 };
 
 static void release(struct call *c) {
@@ -229,10 +229,17 @@ static void on_end(void *owner, const struct error *failure) {
 static void cut_picture(struct task *task) {
     struct cutting *t = (struct cutting *)task;
     const struct request *r = &t->call->request;
-    t->status = tiling_cut(&r->prompt.pictures[t->picture].tiling, r->images[t->picture], t->tiles,
-                           &t->error);
+    const struct prompt_picture *picture = &r->prompt.pictures[t->picture];
+    struct image *images = xcalloc(picture->n_spans, sizeof *images);
+    t->status = tiling_cut(&picture->tiling, r->images[t->picture], images, &t->error);
     if (t->status != ST_OK)
         error_prefix(&t->error, "image %u", t->picture + 1);
+    for (uint32_t i = 0; t->status == ST_OK && i < picture->n_spans; i++) {
+        t->tiles[i] = (struct cut_tile){.image = images[i]};
+        if (r->service->options->embedding_cache_bytes)
+            t->tiles[i].key = request_name_tile(r, &images[i]);
+    }
+    free(images);
 }
 
 static void on_picture_cut(struct task *task) {

@@ -116,6 +116,20 @@ void batcher_remove(struct batcher *b, struct tile *tile) {
         dequeue(b, tile);
 }
 
+void batcher_hand_over(struct batcher *b, struct tile *from, struct tile *to) {
+    to->image = from->image;
+    from->image.pixels = NULL;
+    to->batch = from->batch;
+    to->place = from->place;
+    if (to->batch) {
+        to->batch->tiles[to->place] = to;
+        to->batch->n_sources++; /* so the heir is not taken to have been alone in it */
+    } else {
+        dequeue(b, from);
+        enqueue(b, to, false, from->queued_at);
+    }
+}
+
 static bool is_large(const struct tile *tile, const struct member *encoder) {
     return tile->patches > encoder->hello->max_batch_patches;
 }
@@ -316,8 +330,8 @@ static void blame(struct batcher *b, struct tile *tile) {
     source->n_doubtful += !tile->doubtful;
     tile->doubtful = true;
     if (source->blamed_for != tile->batch->encoder->serial)
-        isolation_blame(&b->isolation, &source->suspicion, tile->batch == b->trial,
-                        &source->failure);
+        isolation_blame(&b->isolation, &source->suspicion,
+                        tile->batch == b->trial && tile->batch->n_sources == 1, &source->failure);
     source->blamed_for = tile->batch->encoder->serial;
 }
 

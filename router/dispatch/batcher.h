@@ -60,6 +60,9 @@ void batcher_free(struct batcher *b);
 void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
 /* For a tile that is queued or in a batch. */
 void batcher_remove(struct batcher *b, struct tile *tile);
+/* Puts another request's identical tile in the place of one that is queued or in a batch, and gives
+ * it the pixels. */
+void batcher_hand_over(struct batcher *b, struct tile *from, struct tile *to);
 void batcher_set_priority(struct batcher *b, struct tile_source *source, int32_t priority);
 /* Sends batches until no tile waits or no encoder has a slot. */
 void batcher_start(struct batcher *b, uint64_t now);

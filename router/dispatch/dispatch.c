@@ -15,6 +15,7 @@ struct dispatch *dispatch_new(const struct dispatch_config *config) {
     pool_init(&d->pool, config->metrics);
     batcher_init(&d->batcher, &d->config, &d->pool);
     supply_init(&d->supply, &d->config, &d->pool, &d->batcher);
+    d->affinity = affinity_new();
     d->isolation = (struct isolation){&d->config, &d->pool, PB__ROLE__ROLE_WORKER,
                                       .patience_ns = WAIT_FOR_IDLE_WORKER_NS};
     TAILQ_INIT(&d->suspects);
@@ -27,6 +28,8 @@ struct dispatch *dispatch_new(const struct dispatch_config *config) {
 void dispatch_free(struct dispatch *d) {
     if (!d)
         return;
+    affinity_free(d->affinity);
+    supply_free(&d->supply);
     batcher_free(&d->batcher);
     pool_free(&d->pool);
     free(d);
@@ -66,7 +69,8 @@ void dispatch_gauges(const struct dispatch *d, struct gauges *g) {
         g->requests_paused += job->paused;
     g->tile_queue_depth = d->batcher.n_queued;
     g->pixel_bytes = d->supply.pixel_bytes;
-    g->embedding_bytes = d->supply.embedding_bytes;
+    g->embedding_bytes = supply_embedding_bytes(&d->supply);
+    g->embedding_cache_bytes = d->supply.embeddings.cached_bytes;
 }
 
 static void end(struct dispatch *d, struct job *job, const struct error *failure) {
@@ -114,8 +118,8 @@ enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uin
     LIST_INSERT_HEAD(&d->buckets[job->sink.key.request % JOB_BUCKETS], job, bucket);
     placement_file(job, spec->encode_only ? &d->encodings : &d->unplaced);
     *out = job;
-    supply_start(&d->supply); /* first, since the pictures take longest */
     placement_start(d, now);
+    supply_start(&d->supply);
     return ST_OK;
 }
 
@@ -131,7 +135,7 @@ void dispatch_pause(struct dispatch *d, struct job *job, bool paused) {
         placement_send_pause(d, job);
 }
 
-void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct image *tiles,
+void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        const struct error *failure, uint64_t now) {
     struct job *job = (struct job *)supply_cut_done(&d->supply, cut, tiles, now);
     if (job && !tiles)
@@ -222,12 +226,8 @@ static void on_want(struct dispatch *d, struct member *worker, const Pb__WantRow
 static void on_encoded(struct dispatch *d, struct member *encoder, Pb__EncodedTile *piece,
                        uint64_t now) {
     struct tile *tile = batcher_encoded(&d->batcher, encoder, piece, now);
-    if (!tile)
-        return;
-    struct job *job = (struct job *)tile->source->job;
-    job->moved_at = now;
-    if (supply_encoded(&d->supply, tile, piece))
-        end(d, job, NULL);
+    if (tile)
+        supply_encoded(&d->supply, tile, piece, now);
 }
 
 static void on_load(struct dispatch *d, struct member *from, const Pb__Load *load, uint64_t now) {
@@ -268,6 +268,10 @@ void dispatch_receive(struct dispatch *d, struct member *from, Pb__Message *mess
         break;
     case PB__MESSAGE__BODY_WANT_ROWS:
         on_want(d, from, message->want_rows, now);
+        break;
+    case PB__MESSAGE__BODY_HOLDS:
+        for (size_t i = 0; i < message->holds->n_conversations; i++)
+            placement_note_holder(d, message->holds->conversations[i], from);
         break;
     case PB__MESSAGE__BODY_ENCODED_TILE:
         on_encoded(d, from, message->encoded_tile, now);
@@ -314,7 +318,11 @@ void dispatch_leave(struct dispatch *d, struct member *member, const char *reaso
 }
 
 bool dispatch_send_rows(struct dispatch *d) {
-    return supply_send(&d->supply);
+    bool more = supply_send(&d->supply);
+    /* An ending leaves the loop a reply to write. */
+    for (struct job *job; (job = (struct job *)supply_finished(&d->supply)); more = true)
+        end(d, job, NULL);
+    return more;
 }
 
 /* The pool that the job waits for and that has no ready member, if there is one. */
@@ -340,6 +348,8 @@ static enum status check_waits(const struct dispatch *d, struct job *job,
     Pb__Role missing = missing_pool(job, ready);
     if (!missing)
         job->served_at = now;
+    if (job->feed)
+        job->moved_at = MAX(job->moved_at, supply_encoded_at(job->feed));
     if (missing || job->paused)
         job->moved_at = now;
     if (now - job->served_at > d->config.pool_wait_ns)

@@ -25,7 +25,7 @@ void dispatch_cancel(struct dispatch *d, struct job *job, uint64_t now);
 /* Holds or releases the job's sequence at its worker. A few more tokens may still come. */
 void dispatch_pause(struct dispatch *d, struct job *job, bool paused);
 /* Takes the tiles' pixels. If cutting failed `tiles` is NULL, and the job fails with `failure`. */
-void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct image *tiles,
+void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        const struct error *failure, uint64_t now);
 void dispatch_fail_all(struct dispatch *d, const struct error *failure);
 
@@ -40,8 +40,8 @@ void dispatch_leave(struct dispatch *d, struct member *member, const char *reaso
  * back. Returns how many there are. */
 uint32_t dispatch_drain(struct dispatch *d, const char *id, bool undo);
 
-/* Call after each turn of the loop. Sends workers a few MiB of the rows that they have asked for,
- * so that copying them holds no stream up, and returns whether more are ready. */
+/* Call after each turn of the loop. Sends a few MiB of the rows that have been asked for,
+ * so that copying them holds no stream up, and returns whether the loop has more to do at once. */
 bool dispatch_send_rows(struct dispatch *d);
 /* Call several times a second. Only retries and deadlines wait for it. */
 void dispatch_tick(struct dispatch *d, uint64_t now);

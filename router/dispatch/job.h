@@ -35,6 +35,11 @@ struct job_spec {
 /* One picture being cut. */
 struct cut;
 
+struct cut_tile {
+    struct image image;
+    struct digest key; /* the same only for the same pixels and salt; unread if nothing is cached */
+};
+
 /* An action returns at once, and calls nothing of the dispatcher's but dispatch_pause. */
 struct dispatch_actions {
     /* The message is borrowed for the call. */
@@ -54,7 +59,8 @@ struct dispatch_config {
     struct dispatch_actions actions;
     struct metrics *metrics;
     bool cross_request_batching;
+    bool affinity;     /* workers keep prefixes, so conversations go back to them */
     uint32_t max_cuts; /* at once */
-    uint64_t pixel_memory, embedding_memory;
+    uint64_t pixel_memory, embedding_memory, embedding_cache_bytes;
     uint64_t pool_wait_ns, queue_wait_ns;
 };

@@ -1,6 +1,7 @@
 /* jobs.h: the dispatcher's state, which dispatch.c and placement.c share. */
 #pragma once
 
+#include "router/dispatch/affinity.h"
 #include "router/dispatch/dispatch.h"
 #include "router/dispatch/supply.h"
 
@@ -31,6 +32,7 @@ struct dispatch {
     struct pool pool;
     struct batcher batcher;
     struct supply supply;
+    struct affinity *affinity;
     struct isolation isolation; /* of workers */
     struct job *on_trial;       /* among the placed; or NULL */
     struct job_list placed, unplaced, suspects, encodings;
@@ -56,5 +58,7 @@ void placement_cancel(struct dispatch *d, struct job *job);
 void placement_vacate(struct dispatch *d, const struct member *worker);
 /* Tells the job's worker whether it is paused. */
 void placement_send_pause(struct dispatch *d, struct job *job);
+/* The worker has been sent the conversation, by this router or another. */
+void placement_note_holder(struct dispatch *d, uint64_t conversation, const struct member *worker);
 /* After each token: enough of them alone clear a suspect. */
 void placement_note_token(struct dispatch *d, struct job *job);

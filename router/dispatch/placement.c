@@ -49,6 +49,11 @@ void placement_send_pause(struct dispatch *d, struct job *job) {
         d->config.actions.send(job->worker->link, LINK_MESSAGE_OF(PAUSE, pause, &body));
 }
 
+void placement_note_holder(struct dispatch *d, uint64_t conversation, const struct member *worker) {
+    if (d->config.affinity)
+        affinity_note(d->affinity, conversation, worker);
+}
+
 static void place(struct dispatch *d, struct job *job, struct member *worker) {
     placement_file(job, &d->placed);
     job->worker = worker;
@@ -59,6 +64,7 @@ static void place(struct dispatch *d, struct job *job, struct member *worker) {
     d->config.metrics->migrations += job->sink.key.attempt > 0;
     d->config.metrics->stream_migrations += job_generated(job) > 0;
     job->sink.link = worker->link;
+    placement_note_holder(d, job->spec.settings->conversation, worker);
     send_submit(d, job);
     if (job->paused)
         placement_send_pause(d, job);
@@ -146,6 +152,7 @@ void placement_start(struct dispatch *d, uint64_t now) {
     struct job *job;
     struct member *worker;
     while ((job = TAILQ_FIRST(&d->unplaced)) &&
-           (worker = pool_pick_worker(&d->pool, job->n_tokens)))
+           (worker = affinity_pick_worker(d->affinity, &d->pool, job->spec.settings->conversation,
+                                          job->n_tokens)))
         place(d, job, worker);
 }

@@ -252,6 +252,10 @@ static double crowding(const struct member *worker, size_t n_tokens) {
     return (sequences + to_prefill / PROMPT_TOKENS_A_SEQUENCE) * turns;
 }
 
+double pool_time_at(const struct pool *pool, const struct member *worker, size_t n_tokens) {
+    return crowding(worker, n_tokens) * pool_slowness(pool, worker);
+}
+
 struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens) {
     double pace = best_pace(pool, PB__ROLE__ROLE_WORKER), soonest = 0;
     struct member *best = NULL, *member;

@@ -78,6 +78,8 @@ uint64_t pool_work(const struct member *member);
 double pool_pace(const struct member *member);
 /* How many times slower than the best of its pool the member surely is; at least 1. */
 double pool_slowness(const struct pool *pool, const struct member *member);
+/* In proportion to the time that one more request would take there: 1 at an idle worker. */
+double pool_time_at(const struct pool *pool, const struct member *worker, size_t n_tokens);
 /* The open worker that would finish a prompt of this length soonest, or NULL. */
 struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens);
 void pool_gauges(const struct pool *pool, struct gauges *g);

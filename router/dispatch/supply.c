@@ -1,6 +1,7 @@
 #include "router/dispatch/supply.h"
 
 #include <inttypes.h>
+#include <stddef.h>
 #include <stdlib.h>
 
 #include "lib/base/macros.h"
@@ -8,23 +9,22 @@
 
 enum { SENT_BYTES_A_TURN = 4 << 20 };
 
-enum slot_state { SLOT_EMPTY, SLOT_CUTTING, SLOT_ENCODING, SLOT_ENCODED, SLOT_GIVEN };
+enum slot_state { SLOT_EMPTY, SLOT_CUTTING, SLOT_READING, SLOT_GIVEN };
 
 /* One span. */
 struct slot {
-    struct tile tile; /* first, to find the slot by */
+    struct tile tile; /* first, to find the slot by; with the batcher if the slot is the maker */
+    struct reader reader;
+    struct row_run given;
     TAILQ_ENTRY(slot) entry;
     struct slot_list *list;
     enum slot_state state;
-    bool wanted, made;
-    uint64_t reserved;    /* of the embedding memory */
-    struct row_run *runs; /* what has come, kept until the whole tile has been sent */
-    uint32_t n_runs, rows_sent;
+    bool wanted, delivered, made;
+    uint32_t rows_sent;
 };
 
 struct picture {
     struct cut *cut;
-    bool made; /* at least once, so from now on only when asked for */
     uint64_t due_at;
 };
 
@@ -36,6 +36,7 @@ struct feed {
     uint32_t next_span; /* while listed: where its next cut begins */
     struct row_sink *sink;
     uint32_t n_delivered;
+    uint64_t encoded_at;
     struct picture *pictures;
     struct slot slots[];
 };
@@ -51,14 +52,35 @@ void supply_init(struct supply *s, const struct dispatch_config *config, const s
                  struct batcher *batcher) {
     *s = (struct supply){.config = config, .pool = pool, .batcher = batcher};
     TAILQ_INIT(&s->wanted);
-    TAILQ_INIT(&s->early);
+    TAILQ_INIT(&s->finished);
     TAILQ_INIT(&s->unasked);
     TAILQ_INIT(&s->sending);
+    embeddings_init(&s->embeddings, config->embedding_cache_bytes);
+}
+
+void supply_free(struct supply *s) {
+    embeddings_free(&s->embeddings);
+}
+
+uint64_t supply_embedding_bytes(const struct supply *s) {
+    return s->reserved_bytes + s->embeddings.passing_bytes;
+}
+
+static struct slot *slot_of(struct reader *reader) {
+    return (struct slot *)((char *)reader - offsetof(struct slot, reader));
+}
+
+static struct feed *feed_of(const struct slot *slot) {
+    return (struct feed *)slot->tile.source;
+}
+
+static bool is_maker(const struct slot *slot) {
+    return slot->reader.embedding && slot->reader.embedding->maker == &slot->reader;
 }
 
 /* Encoders choose the type of their rows, so this allows for the wider. */
-static uint64_t rows_room(const struct supply *s, const struct prompt_span *span) {
-    return (uint64_t)span->rows * s->pool->row_width * sizeof(float);
+static uint64_t rows_room(const struct supply *s, uint32_t rows) {
+    return (uint64_t)rows * s->pool->row_width * sizeof(float);
 }
 
 static void move_to(struct feed *feed, struct feed_list *list) {
@@ -78,9 +100,12 @@ static void move_to(struct feed *feed, struct feed_list *list) {
 
 /* The run that holds the slot's next row to send, or NULL if that has not come. */
 static const struct row_run *next_run(const struct slot *slot) {
-    for (uint32_t i = 0; i < slot->n_runs; i++)
-        if (slot->rows_sent < slot->runs[i].first_row + slot->runs[i].count)
-            return &slot->runs[i];
+    if (slot->state == SLOT_GIVEN)
+        return &slot->given;
+    const struct embedding *e = slot->reader.embedding;
+    for (uint32_t i = 0; e && i < e->n_runs; i++)
+        if (slot->rows_sent < e->runs[i].first_row + e->runs[i].count)
+            return &e->runs[i];
     return NULL;
 }
 
@@ -89,7 +114,7 @@ static void file_slot(struct supply *s, struct slot *slot) {
     struct slot_list *list = NULL;
     if (slot->wanted && next_run(slot))
         list = &s->sending;
-    else if (slot->state == SLOT_ENCODED)
+    else if (slot->state == SLOT_READING && slot->reader.embedding->whole)
         list = &s->unasked;
     if (list == slot->list)
         return;
@@ -103,15 +128,11 @@ static void file_slot(struct supply *s, struct slot *slot) {
 /* Finds the feed's next cut and lists it accordingly, keeping its place if it can. */
 static void review(struct supply *s, struct feed *feed) {
     struct feed_list *list = NULL;
-    for (uint32_t i = 0; i < feed->prompt->n_spans && list != &s->wanted; i++) {
+    for (uint32_t i = 0; i < feed->prompt->n_spans && !list; i++) {
         const struct slot *slot = &feed->slots[i];
-        if (slot->state != SLOT_EMPTY)
-            continue;
-        const struct picture *picture = &feed->pictures[feed->prompt->spans[i].picture];
-        if (picture->cut)
-            continue;
-        if (slot->wanted || (!list && !picture->made)) {
-            list = slot->wanted ? &s->wanted : &s->early;
+        if (slot->wanted && slot->state == SLOT_EMPTY &&
+            !feed->pictures[feed->prompt->spans[i].picture].cut) {
+            list = &s->wanted;
             feed->next_span = i;
         }
     }
@@ -126,7 +147,7 @@ static enum status check_budgets(const struct supply *s, const struct prompt *pr
         uint64_t rows = 0;
         uint32_t patches = 0;
         for (uint32_t i = picture->first_span; i < picture->first_span + picture->n_spans; i++) {
-            rows += rows_room(s, &prompt->spans[i]);
+            rows += rows_room(s, prompt->spans[i].rows);
             patches = MAX(patches, prompt->spans[i].patches);
         }
         if (patches > s->pool->max_tile_patches)
@@ -148,12 +169,72 @@ static enum status check_budgets(const struct supply *s, const struct prompt *pr
     return ST_OK;
 }
 
+/* A suspect's tiles wait for a trial, so anyone else is a better maker. */
+static bool outranks(const struct slot *a, const struct slot *b) {
+    const struct tile_source *x = a->tile.source, *y = b->tile.source;
+    if (is_suspect(&x->suspicion) != is_suspect(&y->suspicion))
+        return is_suspect(&y->suspicion);
+    return x->priority < y->priority;
+}
+
+static void make_maker(struct supply *s, struct slot *heir) {
+    struct embedding *e = heir->reader.embedding;
+    batcher_hand_over(s->batcher, &slot_of(e->maker)->tile, &heir->tile);
+    e->maker = &heir->reader;
+}
+
+/* A tile that was at an encoder's death stays with the request that must answer for it. */
+static void challenge_maker(struct supply *s, struct slot *slot) {
+    struct reader *maker = slot->reader.embedding->maker;
+    if (maker && !slot_of(maker)->tile.doubtful && outranks(slot, slot_of(maker)))
+        make_maker(s, slot);
+}
+
+/* The best of the other slots that read the same embedding, or NULL. */
+static struct slot *find_heir(const struct slot *slot) {
+    struct slot *best = NULL;
+    struct reader *reader;
+    LIST_FOREACH(reader, &slot->reader.embedding->readers, entry)
+        if (reader != &slot->reader && (!best || !outranks(best, slot_of(reader))))
+            best = slot_of(reader);
+    return best;
+}
+
+/* Returns false for NULL, which is a miss. */
+static bool read_from(struct supply *s, struct slot *slot, struct embedding *e) {
+    if (!e)
+        return false;
+    embeddings_hold(&s->embeddings, e, &slot->reader);
+    slot->state = SLOT_READING;
+    s->config->metrics->embedding_queries++;
+    s->config->metrics->embedding_hits++;
+    challenge_maker(s, slot);
+    file_slot(s, slot);
+    return true;
+}
+
+/* Tries to serve a wanted span without decoding its picture. */
+static bool recall(struct supply *s, struct feed *feed, uint32_t span) {
+    struct slot *slot = &feed->slots[span];
+    return slot->wanted && slot->state == SLOT_EMPTY &&
+           read_from(s, slot, embeddings_recall(&s->embeddings, &feed->source.job->contents[span]));
+}
+
+static void want_span(struct supply *s, struct feed *feed, uint32_t span, uint64_t now) {
+    struct slot *slot = &feed->slots[span];
+    if (slot->delivered) /* the worker has lost it, and so those after it */
+        for (uint32_t i = span; i < feed->prompt->n_spans; i++)
+            feed->slots[i].delivered = false;
+    slot->wanted = true;
+    if (!recall(s, feed, span) && slot->state == SLOT_EMPTY)
+        feed->pictures[feed->prompt->spans[span].picture].due_at = now;
+    file_slot(s, slot);
+}
+
 static void lend_rows(struct slot *slot, const struct given_rows *given, uint32_t span) {
-    struct row_run run = {0, slot->tile.rows, given->type, given->row_bytes,
-                          given->data + given->first_rows[span] * given->row_bytes};
     slot->state = SLOT_GIVEN;
-    slot->runs = xmemdup(&run, sizeof run);
-    slot->n_runs = 1;
+    slot->given = (struct row_run){0, slot->tile.rows, given->type, given->row_bytes,
+                                   given->data + given->first_rows[span] * given->row_bytes};
 }
 
 struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, struct error *err) {
@@ -167,15 +248,14 @@ struct feed *supply_open(struct supply *s, struct row_sink *sink, uint64_t now, 
     feed->prompt = prompt;
     feed->sink = sink;
     feed->pictures = xcalloc(prompt->n_pictures, sizeof *feed->pictures);
-    for (uint32_t p = 0; p < prompt->n_pictures; p++)
-        feed->pictures[p].due_at = now;
     for (uint32_t i = 0; i < prompt->n_spans; i++) {
         const struct prompt_span *span = &prompt->spans[i];
         feed->slots[i].tile =
             (struct tile){.source = &feed->source, .patches = span->patches, .rows = span->rows};
-        feed->slots[i].wanted = job->encode_only;
         if (job->given)
             lend_rows(&feed->slots[i], job->given, i);
+        if (job->encode_only)
+            want_span(s, feed, i, now);
     }
     review(s, feed);
     return feed;
@@ -188,25 +268,17 @@ static void drop_pixels(struct supply *s, struct slot *slot) {
     slot->tile.image.pixels = NULL;
 }
 
-static void reserve_rows(struct supply *s, struct slot *slot, uint64_t bytes) {
-    s->embedding_bytes += bytes - slot->reserved;
-    slot->reserved = bytes;
-}
-
-static void drop_runs(struct slot *slot) {
-    for (uint32_t i = 0; i < slot->n_runs && slot->state != SLOT_GIVEN; i++)
-        free(slot->runs[i].data);
-    free(slot->runs);
-    slot->n_runs = 0;
-    slot->runs = NULL;
-}
-
 static void empty(struct supply *s, struct slot *slot) {
-    if (slot->state == SLOT_ENCODING)
+    struct slot *heir = is_maker(slot) ? find_heir(slot) : NULL;
+    if (heir)
+        make_maker(s, heir);
+    else if (is_maker(slot))
         batcher_remove(s->batcher, &slot->tile);
     drop_pixels(s, slot);
-    drop_runs(slot);
-    reserve_rows(s, slot, 0);
+    if (slot->state == SLOT_READING)
+        embeddings_release(&s->embeddings, &slot->reader);
+    if (slot->state == SLOT_CUTTING)
+        s->reserved_bytes -= rows_room(s, slot->tile.rows);
     slot->state = SLOT_EMPTY;
     slot->wanted = false;
     slot->rows_sent = 0;
@@ -220,6 +292,9 @@ static void unwant(struct supply *s, struct slot *slot) {
 }
 
 void supply_close(struct supply *s, struct feed *feed) {
+    for (uint32_t i = 0; i < feed->prompt->n_spans; i++) /* so that none of them inherits a tile */
+        if (!is_maker(&feed->slots[i]))
+            empty(s, &feed->slots[i]);
     for (uint32_t i = 0; i < feed->prompt->n_spans; i++)
         empty(s, &feed->slots[i]);
     for (uint32_t p = 0; p < feed->prompt->n_pictures; p++)
@@ -238,7 +313,7 @@ void supply_forget(struct supply *s, struct feed *feed) {
 
 /* For a slot among the sending. Returns the bytes sent. */
 static size_t send_piece(struct supply *s, struct slot *slot) {
-    struct feed *feed = (struct feed *)slot->tile.source;
+    struct feed *feed = feed_of(slot);
     const struct row_run *run = next_run(slot);
     uint32_t count =
         rows_send_piece(feed->sink, (uint32_t)(slot - feed->slots), run, slot->rows_sent);
@@ -250,7 +325,11 @@ static size_t send_piece(struct supply *s, struct slot *slot) {
         unwant(s, slot);
     } else {
         empty(s, slot);
-        feed->n_delivered++;
+        slot->delivered = true;
+        if (!feed->source.job->encode_only)
+            s->config->metrics->tiles_sent++;
+        else if (++feed->n_delivered == feed->prompt->n_spans)
+            move_to(feed, &s->finished);
     }
     return bytes;
 }
@@ -262,27 +341,38 @@ bool supply_send(struct supply *s) {
     return !TAILQ_EMPTY(&s->sending);
 }
 
+const struct job_spec *supply_finished(const struct supply *s) {
+    return TAILQ_EMPTY(&s->finished) ? NULL : TAILQ_FIRST(&s->finished)->source.job;
+}
+
 void supply_want(struct supply *s, struct feed *feed, const Pb__WantRows *want, uint64_t now) {
-    for (size_t i = 0; i < want->n_spans; i++) {
-        uint32_t span = want->spans[i];
-        if (span >= feed->prompt->n_spans)
-            continue;
-        struct slot *slot = &feed->slots[span];
-        if (slot->state == SLOT_EMPTY && slot->made)
-            feed->pictures[feed->prompt->spans[span].picture].due_at = now;
-        slot->wanted = true;
-        file_slot(s, slot);
-    }
+    for (size_t i = 0; i < want->n_spans; i++)
+        if (want->spans[i] < feed->prompt->n_spans)
+            want_span(s, feed, want->spans[i], now);
     review(s, feed);
 }
 
 void supply_set_priority(struct supply *s, struct feed *feed, int32_t priority) {
     batcher_set_priority(s->batcher, &feed->source, priority);
     move_to(feed, feed->list);
+    for (struct slot *slot = feed->slots; slot < feed->slots + feed->prompt->n_spans; slot++) {
+        struct slot *challenger = is_maker(slot) ? find_heir(slot) : slot;
+        if (challenger && challenger->state == SLOT_READING)
+            challenge_maker(s, challenger);
+    }
 }
 
 bool supply_is_queued(const struct feed *feed) {
-    return feed->list || feed->source.n_queued;
+    for (uint32_t i = 0; i < feed->prompt->n_spans; i++) {
+        const struct embedding *e = feed->slots[i].reader.embedding;
+        if (e && e->maker && !slot_of(e->maker)->tile.batch)
+            return true;
+    }
+    return feed->list != NULL;
+}
+
+uint64_t supply_encoded_at(const struct feed *feed) {
+    return feed->encoded_at;
 }
 
 bool supply_owes_rows(const struct feed *feed) {
@@ -301,12 +391,26 @@ static uint32_t end_of_cut(const struct feed *feed) {
     return picture->first_span + picture->n_spans;
 }
 
+static bool is_missing(const struct slot *slot) {
+    return slot->state == SLOT_EMPTY && !slot->delivered;
+}
+
 static bool rows_fit(const struct supply *s, const struct feed *feed) {
-    uint64_t bytes = s->embedding_bytes;
+    uint64_t bytes = supply_embedding_bytes(s);
     for (uint32_t i = feed->next_span; i < end_of_cut(feed); i++)
-        if (feed->slots[i].state == SLOT_EMPTY)
-            bytes += rows_room(s, &feed->prompt->spans[i]);
+        if (is_missing(&feed->slots[i]))
+            bytes += rows_room(s, feed->slots[i].tile.rows);
     return bytes <= s->config->embedding_memory;
+}
+
+/* Another request may have cut the same file while this one waited its turn. */
+static bool recall_instead(struct supply *s, struct feed *feed) {
+    bool found = false;
+    for (uint32_t i = feed->next_span; i < end_of_cut(feed); i++)
+        found |= recall(s, feed, i);
+    if (found)
+        review(s, feed);
+    return found;
 }
 
 static bool start_cut(struct supply *s, struct feed *feed) {
@@ -315,20 +419,19 @@ static bool start_cut(struct supply *s, struct feed *feed) {
     if (s->pixel_bytes + plan->cut_bytes > s->config->pixel_memory)
         return false;
     while (!rows_fit(s, feed)) {
-        if (feed->list != &s->wanted || TAILQ_EMPTY(&s->unasked))
+        if (TAILQ_EMPTY(&s->unasked))
             return false;
         empty(s, TAILQ_LAST(&s->unasked, slot_list));
     }
     for (uint32_t i = feed->next_span; i < end_of_cut(feed); i++) {
-        if (feed->slots[i].state == SLOT_EMPTY) {
+        if (is_missing(&feed->slots[i])) {
             feed->slots[i].state = SLOT_CUTTING;
-            reserve_rows(s, &feed->slots[i], rows_room(s, &feed->prompt->spans[i]));
+            s->reserved_bytes += rows_room(s, feed->slots[i].tile.rows);
         }
     }
     struct cut *cut = xmalloc(sizeof *cut);
     *cut = (struct cut){feed, p, plan->n_spans, plan->cut_bytes};
     feed->pictures[p].cut = cut;
-    feed->pictures[p].made = true;
     s->pixel_bytes += cut->reserved;
     s->n_cuts++;
     move_to(feed, NULL); /* its next picture waits behind other requests' */
@@ -337,35 +440,40 @@ static bool start_cut(struct supply *s, struct feed *feed) {
     return true;
 }
 
-/* Nothing passes a wanted picture that waits for memory, or a large one might wait for ever. One
- * that is not wanted yet cannot push rows out, so it must not hold up those that can. */
-static bool start_next_cut(struct supply *s) {
-    struct feed *wanted = TAILQ_FIRST(&s->wanted), *early = TAILQ_FIRST(&s->early);
-    if (early && (!wanted || early->source.priority < wanted->source.priority) &&
-        start_cut(s, early))
-        return true;
-    return wanted && start_cut(s, wanted);
-}
-
+/* Nothing passes a picture that waits for memory, or a large one might wait for ever. */
 void supply_start(struct supply *s) {
-    while (s->n_cuts < s->config->max_cuts && start_next_cut(s))
+    struct feed *feed;
+    while (s->n_cuts < s->config->max_cuts && (feed = TAILQ_FIRST(&s->wanted)) &&
+           (recall_instead(s, feed) || start_cut(s, feed)))
         continue;
 }
 
-static void queue_tiles(struct supply *s, const struct cut *cut, struct image *tiles,
+static void make_tile(struct supply *s, struct slot *slot, struct cut_tile *tile, uint64_t now) {
+    embeddings_add(&s->embeddings, &tile->key, slot->tile.rows, rows_room(s, slot->tile.rows),
+                   &slot->reader);
+    slot->reader.embedding->maker = &slot->reader;
+    slot->state = SLOT_READING;
+    s->config->metrics->embedding_queries += s->embeddings.capacity > 0;
+    s->config->metrics->tiles_remade += slot->made;
+    slot->made = true;
+    slot->tile.image = tile->image;
+    tile->image.pixels = NULL;
+    s->pixel_bytes += image_bytes(slot->tile.image.size);
+    batcher_add(s->batcher, &slot->tile, now);
+}
+
+static void queue_tiles(struct supply *s, const struct cut *cut, struct cut_tile *tiles,
                         uint64_t now) {
     struct feed *feed = cut->feed;
     for (uint32_t i = 0; i < cut->n_tiles; i++) {
-        struct slot *slot = &feed->slots[feed->prompt->pictures[cut->picture].first_span + i];
+        uint32_t span = feed->prompt->pictures[cut->picture].first_span + i;
+        struct slot *slot = &feed->slots[span];
+        embeddings_remember(&s->embeddings, &feed->source.job->contents[span], &tiles[i].key);
         if (slot->state != SLOT_CUTTING)
             continue;
-        slot->state = SLOT_ENCODING;
-        s->config->metrics->tiles_remade += slot->made;
-        slot->made = true;
-        slot->tile.image = tiles[i];
-        tiles[i].pixels = NULL;
-        s->pixel_bytes += image_bytes(slot->tile.image.size);
-        batcher_add(s->batcher, &slot->tile, now);
+        s->reserved_bytes -= rows_room(s, slot->tile.rows);
+        if (!read_from(s, slot, embeddings_find(&s->embeddings, &tiles[i].key)))
+            make_tile(s, slot, &tiles[i], now);
     }
     struct job_report *report = feed->source.job->report;
     uint64_t took = now - feed->pictures[cut->picture].due_at;
@@ -373,11 +481,12 @@ static void queue_tiles(struct supply *s, const struct cut *cut, struct image *t
     metrics_observe(s->config->metrics, STAGE_PREPROCESS, took);
 }
 
-const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct image *tiles,
+const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct cut_tile *tiles,
                                        uint64_t now) {
     struct feed *feed = cut->feed;
     s->pixel_bytes -= cut->reserved;
     s->n_cuts--;
+    s->config->metrics->pictures_decoded += tiles != NULL;
     if (feed && tiles)
         queue_tiles(s, cut, tiles, now);
     if (feed) {
@@ -385,31 +494,26 @@ const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct
         review(s, feed);
     }
     for (uint32_t i = 0; tiles && i < cut->n_tiles; i++)
-        free(tiles[i].pixels);
+        free(tiles[i].image.pixels);
     free(cut);
     return feed ? feed->source.job : NULL;
 }
 
-bool supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *piece) {
-    struct slot *slot = (struct slot *)tile;
-    struct feed *feed = (struct feed *)tile->source;
-    if (piece->first_row == 0) /* a lost encoder may have left some */
-        drop_runs(slot);
+void supply_encoded(struct supply *s, struct tile *tile, Pb__EncodedTile *piece, uint64_t now) {
+    struct slot *maker = (struct slot *)tile;
+    struct embedding *e = maker->reader.embedding;
     size_t row_bytes = rows_row_bytes(piece->type, s->pool->row_width);
-    struct row_run run = {piece->first_row, piece->rows.len / row_bytes, piece->type, row_bytes,
-                          piece->rows.data};
+    embeddings_put(&s->embeddings, e,
+                   (struct row_run){piece->first_row, piece->rows.len / row_bytes, piece->type,
+                                    row_bytes, piece->rows.data});
     piece->rows = (ProtobufCBinaryData){0};
-    slot->runs = xrealloc(slot->runs, slot->n_runs + 1, sizeof run);
-    slot->runs[slot->n_runs++] = run;
-    if (run.first_row + run.count == tile->rows) {
-        drop_pixels(s, slot);
-        reserve_rows(s, slot, tile->rows * row_bytes);
-        slot->state = SLOT_ENCODED;
+    if (e->whole) {
+        drop_pixels(s, maker);
+        e->maker = NULL;
     }
-    file_slot(s, slot);
-    if (!feed->source.job->encode_only)
-        return false;
-    while (slot->list == &s->sending)
-        send_piece(s, slot);
-    return feed->n_delivered == feed->prompt->n_spans;
+    struct reader *reader;
+    LIST_FOREACH(reader, &e->readers, entry) {
+        feed_of(slot_of(reader))->encoded_at = now;
+        file_slot(s, slot_of(reader));
+    }
 }

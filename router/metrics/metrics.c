@@ -112,9 +112,9 @@ static void write_caches(const struct metrics *m, const struct gauges *g, struct
               "Prompt tokens looked up in workers' prefix caches.");
     write_one(out, "prefix_cache_hits_total", type, m->prefix_hits, "Those that were found.");
     write_one(out, "embedding_cache_queries_total", type, m->embedding_queries,
-              "Tiles supplied through the embedding cache.");
+              "Tiles looked up in the embedding cache.");
     write_one(out, "embedding_cache_hits_total", type, m->embedding_hits,
-              "Those that needed no encoding of their own.");
+              "Those that were there, or already being encoded.");
     write_one(out, "embedding_cache_bytes", "gauge", g->embedding_cache_bytes,
               "Held by the embedding cache.");
     write_one(out, "pictures_decoded_total", type, m->pictures_decoded, "Image files decoded.");
