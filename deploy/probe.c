@@ -111,6 +111,8 @@ static enum status prepare(struct probe *p, struct error *err) {
     p->request = json_pack("{s[{ss so}] sI si sb}", "messages", "role", "user", "content", parts,
                            "max_tokens", (json_int_t)p->max_tokens, "temperature", 0,
                            "return_token_ids", true);
+    /* A probe that a cache answered would say nothing of the encoders. */
+    json_object_set_new(p->request, "cache_salt", json_sprintf("probe %ju", (uintmax_t)clock_ns()));
     TRY(add_picture(p, parts, err));
     if (json_array_append_new(parts, json_pack("{ss ss}", "type", "text", "text", p->question)))
         return error_set(err, ST_INVALID, "the question is not UTF-8");

@@ -4,6 +4,7 @@ Models have their published shapes and dummy weights; Command A+ is cut to four 
 """
 
 import argparse
+import io
 import json
 import statistics
 import tempfile
@@ -13,11 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
+from PIL import Image
 
 import checkpoints
-from cluster import Cluster, run
+from cluster import Cluster, data_url, run
 
 SHAPE = checkpoints.cut(checkpoints.PUBLISHED["command-a-plus"], layers=4)
 QWENS = [f"qwen3.5-{size}" for size in ("0.8b", "4b", "9b", "27b", "35b-a3b")]
@@ -27,6 +30,9 @@ WORKLOADS = {
     "five tiles": ["--workload", "image", "--image-size", "1024x768"],
 }
 REQUESTS_BY_CLIENTS = {1: 12, 4: 24, 16: 64}
+CHAT = "/v1/chat/completions"
+CACHES = {"on": [], "off": ["--no-enable-prefix-caching", "--embedding-cache-bytes", "0"]}
+SCREENS = {"chat": "1920x1080", "agent": "1280x720"}
 
 
 def median_ms(work: Callable[[], object], runs: int) -> float:
@@ -91,6 +97,7 @@ def load(cluster: Cluster, *flags: object) -> dict[str, Any]:
         return gained[0] / max(gained[1], 1)
 
     return dict(json.loads(done.stdout)) | {
+        "tiles": after["tessera_encoder_tiles_total"] - before["tessera_encoder_tiles_total"],
         "tiles_a_batch": ratio("encoder_tiles", "encoder_batches"),
         "experts_a_step": ratio("experts_touched", "expert_blocks"),
     }
@@ -157,8 +164,109 @@ def report_pictures(folder: Path, log: Path | None) -> None:
             report_first_tokens(cluster)
 
 
+def photograph() -> bytes:
+    """A 1920x1080 JPEG of about 500 KB."""
+    slope = np.linspace(40, 200, 1920)[:, None] * np.array([1, 0.8, 0.6])
+    pixels = slope + np.random.default_rng(0).integers(-8, 8, (1080, 1920, 1))
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG", quality=89)
+    return file.getvalue()
+
+
+def second_turn(cluster: Cluster, opening: list[Any], salt: str) -> tuple[float, int, int]:
+    """Its TTFT in ms, its prompt's tokens and the cached ones. A new salt makes the first cold."""
+    messages = [{"role": "user", "content": opening}]
+    body = {"max_tokens": 2, "ignore_eos": True, "temperature": 0, "cache_salt": salt}
+    cluster.call(CHAT, body | {"messages": messages})
+    # Dummy weights' own replies would differ in length once they were tokenized again.
+    later = [{"role": "assistant", "content": "The picture is red and blue."}]
+    later += [{"role": "user", "content": "What do you see on the left?"}]
+    body |= {"messages": messages + later, "stream": True}
+    data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
+    start = time.perf_counter()
+    with cluster.open("POST", CHAT, data) as response:
+        first = response.readline()
+        ms = (time.perf_counter() - start) * 1e3
+        assert response.status == 200, first
+        events = [line for line in response if line.startswith(b"data: {")]
+    usage = json.loads(events[-1].removeprefix(b"data:"))["usage"]
+    return ms, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def report_second_turns(cluster: Cluster, runs: int = 11) -> None:
+    def count(parts: list[Any]) -> int:
+        body = {"messages": [{"role": "user", "content": parts}]}
+        return int(cluster.call("/tokenize", body)["count"])
+
+    file, question = photograph(), {"type": "text", "text": "What is this?"}
+    picture = [{"type": "image_url", "image_url": {"url": data_url(file, "image/jpeg")}}, question]
+    text = [{"type": "text", "text": " red" * (count(picture) - count([question]))}, question]
+    print("\n| Second turn about | Tokens | Cached | Median TTFT, ms | Least | Most |")
+    print("|---|---|---|---|---|---|")
+    for name, opening in (f"a 1920x1080 JPEG of {len(file) // 1000} KB", picture), ("text", text):
+        turns = [second_turn(cluster, opening, str(i)) for i in range(runs + 1)][1:]
+        ms, tokens, cached = zip(*turns, strict=True)
+        print(
+            f"| {name} | {max(tokens)} | {min(cached)} | {statistics.median(ms):.1f} "
+            f"| {min(ms):.1f} | {max(ms):.1f} |"
+        )
+
+
+def report_distinct_prompts(clusters: dict[str, Cluster]) -> None:
+    """The two clusters take turns, so that a drifting clock speed favours neither."""
+    flags = ["--workload", "image", "--concurrency", 16, "--max-tokens", 8, "--num-warmups", 0]
+    rates: dict[str, list[float]] = {name: [] for name in clusters}
+    for cluster in clusters.values():
+        load(cluster, *flags, "--num-prompts", 16)
+    for name in "on", "off", "off", "on", "on", "off":
+        seed = 1 + len(rates[name])
+        result = load(clusters[name], *flags, "--num-prompts", 64, "--seed", seed)
+        rates[name].append(result["total_token_throughput"])
+    print("\n| Distinct prompts, caches | Tokens/s | In each run of 64 requests |\n|---|---|---|")
+    for name, each in rates.items():
+        runs = ", ".join(f"{rate:.0f}" for rate in each)
+        print(f"| {name} | {statistics.mean(each):,.0f} | {runs} |")
+    print(f"\nThe caches cost {1 - sum(rates['on']) / sum(rates['off']):.1%}.")
+
+
+def report_conversations(model: str, workload: str, caches: str, cluster: Cluster) -> None:
+    """One row: two clients, with ten turns each."""
+    flags = ["--workload", workload, "--image-size", SCREENS[workload], "--input-len", 8]
+    load(cluster, *flags, "--max-tokens", 2, "--num-prompts", 2, "--num-warmups", 0)
+    flags += ["--max-tokens", 8, "--concurrency", 2, "--num-prompts", 20, "--num-warmups", 0]
+    result = load(cluster, *flags)
+    first, later = (result["by_turn"][turn]["ttft_ms"]["p50"] for turn in ("first", "later"))
+    print(
+        f"| {model} | {workload}, {SCREENS[workload]} | {caches} "
+        f"| {result['mean_input_tokens']:.0f} | {result['mean_cached_tokens']:.0f} "
+        f"| {result['tiles']:.0f} | {first:.1f} | {later:.1f} "
+        f"| {result['request_throughput']:.1f} |"
+    )
+
+
+def report_caches(folder: Path, log: Path | None) -> None:
+    qwen, command_a = folder / "qwen", folder / "command-a"
+    checkpoints.write_weightless(checkpoints.PUBLISHED["qwen3.5-9b"], qwen)
+    half = ["--gpu-memory-utilization", "0.46"]
+    with serving(qwen, log, *half) as on, serving(qwen, log, *half, *CACHES["off"]) as off:
+        clusters = {"on": on, "off": off}
+        report_second_turns(on)
+        report_distinct_prompts(clusters)
+        print(
+            "\n| Model | Workload | Caches | Tokens | Cached | Tiles encoded "
+            "| First turns' TTFT, ms | Later turns' | Turns/s |\n" + "|---" * 9 + "|"
+        )
+        for workload in SCREENS:
+            for name, cluster in clusters.items():
+                report_conversations("qwen3.5-9b", workload, name, cluster)
+    checkpoints.write_weightless(SHAPE, command_a)
+    for name, flags in CACHES.items():
+        with serving(command_a, log, *flags) as cluster:
+            report_conversations("command-a-plus", "agent", name, cluster)
+
+
 def main() -> None:
-    parts = ["command-a-plus", *QWENS, "pictures"]
+    parts = ["command-a-plus", *QWENS, "pictures", "caches"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(parts)}")
     parser.add_argument("--log", type=Path, help="a file for the clusters' logs")
@@ -177,6 +285,9 @@ def main() -> None:
     for part in args.parts or parts:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
+            if part == "caches":
+                report_caches(folder, args.log)
+                continue
             checkpoints.write_weightless(
                 checkpoints.PUBLISHED[part] if part in QWENS else SHAPE, folder
             )

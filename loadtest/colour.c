@@ -8,7 +8,7 @@
 #include "lib/base/rng.h"
 #include "loadtest/picture.h"
 
-enum { COUNT_STARTS = 32, COUNT_END = 131, MAX_TOKENS = 300, MAX_NOISE = 30 };
+enum { COUNT_STARTS = 32, COUNT_END = 131, MAX_TOKENS = 300, MAX_NOISE = 30, FAVOURITES = 24 };
 
 static const struct colour {
     const char *name;
@@ -81,9 +81,12 @@ void colour_request(uint64_t seed, const char *model, struct request *out) {
                MAX_TOKENS);
     struct halves pictures[2];
     for (size_t i = 0; i < n_pictures; i++) {
+        /* Half are among a few that every client sends, so that the server's caches are hit. */
+        struct rng own = {.seed =
+                              rng_below(&rng, 2) ? rng_below(&rng, FAVOURITES) : rng_next(&rng)};
         for (size_t side = 0; side < 2; side++)
-            pictures[i].side[side] = &colours[rng_below(&rng, COUNT_OF(colours))];
-        append_picture(&rng, pictures[i], &out->body);
+            pictures[i].side[side] = &colours[rng_below(&own, COUNT_OF(colours))];
+        append_picture(&own, pictures[i], &out->body);
     }
     buf_puts(&out->body, "{\"type\":\"text\",\"text\":\"");
     if (counts)

@@ -36,6 +36,8 @@ EVIDENCE = {
     "mid-stream migrations": "request_stream_migrations_total",
     "re-encoded tiles": "encoder_tiles_retried_total",
     "preemptions": "num_preemptions_total",
+    "hits in the prefix cache": "prefix_cache_hits_total",
+    "hits in the embedding cache": "embedding_cache_hits_total",
 }
 # Every router reports the workers' whole count of these.
 SHARED_COUNTERS = ("num_preemptions_total",)
@@ -77,6 +79,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     add("--interval", type=float, default=3, help="mean seconds between faults")
     add("--heartbeat-timeout", type=float, default=2, help="for routers and members")
     add("--kv-pages", type=int, default=96, help="the size of each worker's KV cache")
+    add("--embedding-cache-bytes", default="256KiB", help="the size of each router's cache")
     add("--worker-flags", default="", help="more flags for workers, as one word")
     add("--max-growth", type=float, default=4, help="MiB that a process's memory may grow")
     add("--output", type=Path, help="a folder for logs and reports, in place of a temporary one")
@@ -191,7 +194,8 @@ def soak(args: argparse.Namespace, outcome: Outcome) -> None:
     flags = ["--max-model-len", 400, "--num-gpu-blocks-override", args.kv_pages]
     flags += ["--max-num-batched-tokens", 48, "--max-num-seqs", 32, *shlex.split(args.worker_flags)]
     with Fleet(args.model, args.heartbeat_timeout, flags, args.device, args.output) as fleet:
-        watched: list[Node] = [fleet.add_router() for _ in range(args.routers)]
+        cache = ["--embedding-cache-bytes", args.embedding_cache_bytes]
+        watched: list[Node] = [fleet.add_router(None, *cache) for _ in range(args.routers)]
         watched += [fleet.add_member(role) for role in ROLES]
         fleet.wait_for_state(fleet.members)
         files = [open_files(node) for node in watched]

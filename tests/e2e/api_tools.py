@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from cluster import DEVICE, FIXTURES, Client, Process, Reply, device_flags, wait_until
+from cluster import DEVICE, FIXTURES, Client, Process, Reply, device_flags, uncached, wait_until
 from colour_task import Picture, Task
 
 COLOUR = FIXTURES / "colour"
@@ -32,7 +32,7 @@ ENDLESS = {
 
 
 def ask(task: Task, **fields: object) -> dict[str, Any]:
-    return {"messages": task.messages(), "temperature": 0, **fields}
+    return {"messages": task.messages(), "temperature": 0, **uncached(), **fields}
 
 
 def answer(client: Client, task: Task, **fields: object) -> str:

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,6 +80,11 @@ def wait_until(condition: Callable[[], T | None], what: str) -> T:
 
 def data_url(picture: bytes, media_type: str = "image/png") -> str:
     return f"data:{media_type};base64,{base64.b64encode(picture).decode()}"
+
+
+def uncached() -> dict[str, str]:
+    """A field that keeps a request from sharing any work with another."""
+    return {"cache_salt": uuid.uuid4().hex}
 
 
 class Process:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cluster import FIXTURES, Client, Cluster, data_url
+from cluster import FIXTURES, Client, Cluster, data_url, uncached
 
 LIMIT = 0.01
 TOP = 5
@@ -52,6 +52,7 @@ class Chat:
             "temperature": 0,
             "ignore_eos": True,
             "return_token_ids": True,
+            **uncached(),
         }
 
 

@@ -69,6 +69,7 @@ class Stage(contextlib.ExitStack):
 
     def add_router(self, *flags: object) -> Router:
         flags = ("--port", 0, "--router", self._address, *self._router_flags, *flags)
+        flags = ("--embedding-cache-bytes", 0, *flags)  # loads repeat a few pictures
         router = Router("tessera-router", self.folder / "model", *flags, env=self._env)
         self.routers.append(self.enter_context(router))
         found = router.wait_for_log(r" at (http://\S+); members join at (\S+)\n")

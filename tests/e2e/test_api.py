@@ -39,10 +39,14 @@ def llama(serve):
     return serve(FIXTURES / "tiny-llama", "--served-model-name", "llama")
 
 
+def arguments(task, extra=None, **fields):
+    body = ask(task, model="colour", **fields)
+    salt = {"cache_salt": body.pop("cache_salt")}
+    return body | {"extra_body": salt | (extra or {})}
+
+
 def chat(cluster, task, extra=None, **fields):
-    return cluster.openai.chat.completions.create(
-        model="colour", **ask(task, **fields), extra_body=extra
-    )
+    return cluster.openai.chat.completions.create(**arguments(task, extra, **fields))
 
 
 def sample(llama, **fields):
@@ -78,7 +82,7 @@ def test_chat_streamed_and_whole(cluster, task):
 
 
 def test_the_clients_stream_helper(cluster):
-    with cluster.openai.chat.completions.stream(model="colour", **ask(LOOK)) as stream:
+    with cluster.openai.chat.completions.stream(**arguments(LOOK)) as stream:
         assert stream.get_final_completion().choices[0].message.content == LOOK.answer
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import colour_task
 from api_tools import frozen
-from cluster import DEVICE, FIXTURES, Cluster, wait_until
+from cluster import DEVICE, FIXTURES, Cluster, uncached, wait_until
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA has graphs")
 
@@ -31,6 +31,7 @@ def request(number):
         "max_tokens": STEPS,
         "ignore_eos": True,
         "logit_bias": {str(forced): 100},
+        **uncached(),
     }
 
 

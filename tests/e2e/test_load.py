@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster import DEVICE, FIXTURES, run, wait_until
+from cluster import DEVICE, FIXTURES, run, uncached, wait_until
 from colour_task import Picture, Task, random_task
 
 COLOUR = FIXTURES / "colour"
@@ -109,7 +109,9 @@ def running_on(cluster, member):
 
 
 def body_of(task, **settings):
-    return {"messages": task.messages(), "temperature": 0, "max_tokens": 300} | settings
+    return (
+        {"messages": task.messages(), "temperature": 0, "max_tokens": 300} | uncached() | settings
+    )
 
 
 def check(cluster, task, stream=False, request_id=None):

@@ -97,6 +97,30 @@ def test_a_real_cluster_agrees_with_the_report(serve, loop):
     assert 0 < report["ttft_ms"]["p50"] <= report["ttft_ms"]["p99"] <= report["e2el_ms"]["max"]
 
 
+@pytest.mark.parametrize(("workload", "tiles"), [("chat", 3), ("agent", 3 + 2 + 2)])
+def test_conversations_reuse_what_they_resend(serve, workload, tiles):
+    cluster = serve(FIXTURES / "tiny-command-a", "--api-key", "secret")
+    before = cluster.metrics()["tessera_encoder_tiles_total"]
+    flags = "--image-size 64x32 --image-format png --input-len 8 --max-tokens 5 --api-key secret"
+    report = load(cluster.url, f"--workload {workload} --turns 3 --num-prompts 9 {flags}")
+    first, later = report["by_turn"]["first"], report["by_turn"]["later"]
+    assert (first["completed"], later["completed"]) == (3, 6)
+    assert first["mean_cached_tokens"] < 16 < first["mean_input_tokens"]
+    assert first["mean_input_tokens"] <= later["mean_cached_tokens"] < later["mean_input_tokens"]
+    assert cluster.metrics()["tessera_encoder_tiles_total"] - before == 3 * tiles
+
+
+def test_a_conversation_resends_the_servers_replies(server):
+    report = load(server.url, "--workload chat --image-size 8x8 --concurrency 2 --num-prompts 23")
+    assert report["completed"] == 23
+    lengths = sorted(len(body["messages"]) // 2 for body in server.bodies)
+    assert lengths == sorted([*range(10), *range(10), *range(3)])
+    histories = [body["messages"] for body in server.bodies]
+    for messages in histories:
+        assert len(messages) == 1 or messages[:-2] in histories
+        assert all(m == {"role": "assistant", "content": "xx"} for m in messages[1::2])
+
+
 @pytest.mark.parametrize("kind", ["jpeg", "png"])
 def test_requests_are_distinct_and_follow_the_seed(server, kind):
     flags = f"--workload image --image-format {kind} --image-size 48x20 --images-per-request 2"

@@ -49,9 +49,10 @@ def check_together(cluster, model, names, role):
     assert max(errors) <= parity.LIMIT
 
 
+@pytest.mark.parametrize("caching", ["--no-enable-prefix-caching", "--enable-prefix-caching"])
 @pytest.mark.parametrize("model", parity.HYBRID_MODELS)
-def test_preemption_rebuilds_the_recurrent_state_and_the_positions(model):
-    with patient(model, "--num-gpu-blocks-override", 19, "--max-num-seqs", 16) as cluster:
+def test_preemption_rebuilds_the_recurrent_state_and_the_positions(model, caching):
+    with patient(model, caching, "--num-gpu-blocks-override", 19, "--max-num-seqs", 16) as cluster:
         # With pictures alone, whichever is preempted has one.
         names = 8 * ["one picture"] + ["large picture", "two pictures"]
         check_together(cluster, model, names, "worker")

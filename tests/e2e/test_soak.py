@@ -33,7 +33,8 @@ def test_a_short_soak_passes(tmp_path):
 def test_a_soak_in_which_nothing_happens_fails(tmp_path):
     flags = "--duration 0 --requests 1 --concurrency 4 --routers 1 --hang-up-share 0"
     calm = "--faults add --interval 0.1 --kv-pages 4096 --heartbeat-timeout 600 --max-growth 1024"
-    done = run_soak(tmp_path, f"{flags} {calm}")
+    cold = "--embedding-cache-bytes 0 --worker-flags=--no-enable-prefix-caching"
+    done = run_soak(tmp_path, f"{flags} {calm} {cold}")
     reasons = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert reasons == [f"FAILED: it saw no {what}" for what in soak.EVIDENCE], done.stderr
     assert done.returncode == 1

@@ -34,6 +34,7 @@ run_part() {
     racecheck) racecheck ;;
     load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
     embeds) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_{embeds,probe}.py ;;
+    caches) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_caches.py ;;
     graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
     ranks) "$python" -m pytest -q -p no:cacheprovider -s tests/e2e/test_tensor_parallel.py ;;
     logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
@@ -41,7 +42,7 @@ run_part() {
     esac
 }
 
-(($#)) || set -- ops memcheck racecheck synccheck load embeds graphs ranks logits
+(($#)) || set -- ops memcheck racecheck synccheck load embeds caches graphs ranks logits
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 for part; do
