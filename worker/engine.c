@@ -8,6 +8,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/mem.h"
+#include "worker/holds.h"
 #include "worker/outbox.h"
 #include "worker/scheduler.h"
 
@@ -16,6 +17,7 @@ struct engine {
     struct member *member;
     struct sched *sched;
     struct outbox *outbox;
+    struct holds *holds;
     const char *logits_dir;
     Pb__Load reported;
 };
@@ -73,6 +75,8 @@ static void take_message(struct engine *e, struct link *link, Pb__Message *messa
                  message->submit->n_tokens, message->submit->n_spans);
         sched_drain(e->sched, member_draining(e->member));
         sched_submit(e->sched, link, message->submit, clock_ns());
+        if (message->submit->conversation && !member_draining(e->member))
+            holds_add(e->holds, message->submit->conversation);
         break;
     case PB__MESSAGE__BODY_ROWS:
         sched_rows(e->sched, link, message->rows, clock_ns());
@@ -89,6 +93,7 @@ static void take_message(struct engine *e, struct link *link, Pb__Message *messa
 }
 
 static void take_event(struct engine *e, struct link_event *event) {
+    holds_note_link(e->holds, event);
     if (event->kind == LINK_MESSAGE) {
         take_message(e, event->link, event->message);
     } else if (event->kind == LINK_CLOSED) {
@@ -142,11 +147,13 @@ enum status engine_run(struct runner *runner, struct member *member,
     struct engine e = {.runner = runner,
                        .member = member,
                        .outbox = outbox_new(config.model.max_seqs),
+                       .holds = holds_new(),
                        .logits_dir = options->logits_dir,
                        .reported = PB__LOAD__INIT};
     e.sched = sched_new(&config, &(struct sched_sink){on_output, on_want_rows, &e});
     enum status status = serve(&e, err);
     sched_free(e.sched);
     outbox_free(e.outbox);
+    holds_free(e.holds);
     return status;
 }

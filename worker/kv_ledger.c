@@ -5,16 +5,27 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-void kv_ledger_init(struct kv_ledger *kv, const struct kv_layout *layout, uint32_t n_pages,
-                    uint32_t n_slots) {
-    kv->layout = *layout;
-    id_pool_init(&kv->pages, n_pages);
-    id_pool_init(&kv->slots, n_slots);
+void kv_ledger_init(struct kv_ledger *kv, const struct runner_info *model) {
+    size_t pages = (size_t)model->max_seqs * model->kv.n_groups;
+    *kv = (struct kv_ledger){
+        .layout = model->kv,
+        .recurrent = model->recurrent,
+        .page_loads.items = xcalloc(pages, sizeof(struct block_copy)),
+        .slot_loads.items = xcalloc(model->max_seqs, sizeof(struct block_copy)),
+        .page_saves.items = xcalloc(pages * STEP_MAX_SNAPSHOTS, sizeof(struct block_copy)),
+    };
+    pool_init(&kv->pages, model->kv_pages);
+    pool_init(&kv->slots, model->max_seqs);
+    pool_init(&kv->snapshots, model->n_snapshots);
 }
 
 void kv_ledger_fini(struct kv_ledger *kv) {
-    id_pool_fini(&kv->pages);
-    id_pool_fini(&kv->slots);
+    pool_fini(&kv->pages);
+    pool_fini(&kv->slots);
+    pool_fini(&kv->snapshots);
+    free(kv->page_loads.items);
+    free(kv->slot_loads.items);
+    free(kv->page_saves.items);
 }
 
 void kv_holding_init(const struct kv_ledger *kv, struct kv_holding *h, uint32_t max_tokens) {
@@ -29,26 +40,27 @@ void kv_holding_fini(struct kv_ledger *kv, struct kv_holding *h) {
         free(h->lists[g]);
 }
 
-static void give_back(struct kv_ledger *kv, struct kv_holding *h, uint32_t group, uint32_t until) {
-    while (h->first[group] < until)
-        id_pool_give(&kv->pages, h->lists[group][h->first[group]++]);
-}
-
 void kv_move_in(struct kv_ledger *kv, struct kv_holding *h) {
-    h->resident = true;
-    h->slot = id_pool_take(&kv->slots);
+    h->resident = h->fresh = true;
+    h->slot = pool_take(&kv->slots);
+    h->snapshot = POOL_NONE;
 }
 
 void kv_move_out(struct kv_ledger *kv, struct kv_holding *h) {
     if (!h->resident)
         return;
-    for (uint32_t g = 0; g < kv->layout.n_groups; g++) {
-        give_back(kv, h, g, h->end);
-        h->first[g] = 0;
-    }
-    id_pool_give(&kv->slots, h->slot);
+    while (h->n_sources)
+        pool_release(&kv->pages, h->sources[--h->n_sources]);
+    if (h->snapshot != POOL_NONE)
+        pool_release(&kv->snapshots, h->snapshot);
+    /* From the end, so that the cache gives up a sequence's start last. */
+    for (; h->end > 0; h->end--)
+        for (uint32_t g = 0; g < kv->layout.n_groups; g++)
+            if (h->end > h->first[g])
+                pool_release(&kv->pages, h->lists[g][h->end - 1]);
+    memset(h->first, 0, sizeof h->first);
+    pool_release(&kv->slots, h->slot);
     h->resident = false;
-    h->end = 0;
 }
 
 uint64_t kv_reach(const struct kv_ledger *kv, const struct kv_holding *h) {
@@ -58,13 +70,11 @@ uint64_t kv_reach(const struct kv_ledger *kv, const struct kv_holding *h) {
 void kv_grow(struct kv_ledger *kv, struct kv_holding *h, uint32_t n_tokens) {
     for (; h->end * KV_PAGE_TOKENS < n_tokens; h->end++)
         for (uint32_t g = 0; g < kv->layout.n_groups; g++)
-            h->lists[g][h->end] = id_pool_take(&kv->pages);
+            h->lists[g][h->end] = pool_take(&kv->pages);
 }
 
 void kv_slide(struct kv_ledger *kv, struct kv_holding *h, uint32_t next_token) {
-    for (uint32_t g = 0; g < kv->layout.n_groups; g++) {
-        uint32_t window = kv->layout.window[g];
-        if (window && next_token >= window)
-            give_back(kv, h, g, (next_token + 1 - window) / KV_PAGE_TOKENS);
-    }
+    for (uint32_t g = 0; g < kv->layout.n_groups; g++)
+        while (h->first[g] < kv_first_page(&kv->layout, g, next_token))
+            pool_release(&kv->pages, h->lists[g][h->first[g]++]);
 }

@@ -1,24 +1,32 @@
 /* kv_ledger.h: which slot and which KV pages each sequence has. One thread. */
 #pragma once
 
-#include "worker/id_pool.h"
-#include "worker/step.h"
+#include "worker/cache_pool.h"
+#include "worker/runner.h"
 
 struct kv_ledger {
     struct kv_layout layout;
-    struct id_pool pages, slots;
+    bool recurrent;
+    struct cache_pool pages, slots, snapshots;
+    struct copy_list page_loads, slot_loads, page_saves; /* of the step being built */
 };
 
-/* One sequence's share. Group g owns the pages lists[g][first[g] .. end). */
+/* One sequence's share. Group g holds the pages lists[g][first[g] .. end). */
 struct kv_holding {
     bool resident;
     uint32_t slot;
     uint32_t *lists[KV_MAX_GROUPS];
     uint32_t first[KV_MAX_GROUPS], end;
+
+    /* The prefix cache's. */
+    bool fresh;                                 /* no step has had it since it moved in */
+    uint32_t sources[KV_MAX_GROUPS], n_sources; /* held for its first step to load from */
+    uint32_t snapshot;                          /* likewise, or POOL_NONE */
+    uint32_t published;                         /* its first pages, which need no naming any more */
+    uint32_t saves[STEP_MAX_SNAPSHOTS];         /* prefixes to save, ascending */
 };
 
-void kv_ledger_init(struct kv_ledger *kv, const struct kv_layout *layout, uint32_t n_pages,
-                    uint32_t n_slots);
+void kv_ledger_init(struct kv_ledger *kv, const struct runner_info *model);
 void kv_ledger_fini(struct kv_ledger *kv);
 
 /* Makes the lists for a sequence of at most max_tokens. */

@@ -53,6 +53,8 @@ static enum status run(const struct options *o, const struct group *group, struc
                                    .kv_bytes = (uint64_t)w->kv_cache_memory_bytes,
                                    .gpu_share = w->gpu_memory_utilization,
                                    .gpu_reserved = (uint64_t)w->gpu_memory_reserved,
+                                   .caching = o->common.enable_prefix_caching,
+                                   .n_snapshots = (uint32_t)w->num_state_snapshots,
                                    .keep_logits = w->logits_dir != NULL,
                                    .group = group};
     struct checkpoint ckpt;

@@ -8,6 +8,8 @@
 
 enum {
     MAX_PAGES = INT32_MAX / KV_PAGE_TOKENS,
+    FEW_SNAPSHOTS = 8, /* beside a number of pages that was given */
+    MANY_SNAPSHOTS = 1024,
     SHORT_CHAT_TOKENS = 128, /* a default max_seqs leaves each sequence at least this many */
 };
 
@@ -35,6 +37,10 @@ static const char *budget_flag(const struct runner_config *config, const struct 
                                             : "--gpu-memory-utilization";
 }
 
+static uint64_t slots_bytes(const struct runner_info *info, const struct memory_facts *f) {
+    return (info->max_seqs + info->n_snapshots) * f->slot_bytes;
+}
+
 enum status memory_plan(const struct runner_config *config, const struct memory_facts *facts,
                         struct runner_info *info, struct error *err) {
     if (config->max_model_len > facts->max_positions)
@@ -43,18 +49,24 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
     uint32_t wanted = config->max_model_len ? config->max_model_len : facts->max_positions;
     uint32_t chunk = info->max_batched_tokens;
 
+    bool snapshots = config->caching && facts->slot_bytes;
+    info->n_snapshots = !snapshots ? 0 : config->n_snapshots ? config->n_snapshots : FEW_SNAPSHOTS;
     uint64_t pages = config->kv_pages, bytes;
     if (!pages) {
         TRY(kv_budget(config, facts, &bytes, err));
         if (!config->max_seqs && facts->slot_bytes)
             info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(bytes / 2 / facts->slot_bytes, 1));
-        if (info->max_seqs * facts->slot_bytes >= bytes)
+        if (snapshots && !config->n_snapshots)
+            info->n_snapshots =
+                (uint32_t)MIN(bytes / 8 / facts->slot_bytes, (uint64_t)MANY_SNAPSHOTS);
+        if (slots_bytes(info, facts) >= bytes)
             return error_set(err, ST_NO_MEMORY,
-                             "the recurrent state of %u sequences takes %.0f MiB of the %.0f MiB "
+                             "the recurrent state of %u sequences and %u snapshots takes %.0f MiB "
+                             "of the %.0f MiB "
                              "there are for it and the KV cache; lower --max-num-seqs, or raise %s",
-                             info->max_seqs, mebibytes(info->max_seqs * facts->slot_bytes),
+                             info->max_seqs, info->n_snapshots, mebibytes(slots_bytes(info, facts)),
                              mebibytes(bytes), budget_flag(config, facts));
-        bytes -= info->max_seqs * facts->slot_bytes;
+        bytes -= slots_bytes(info, facts);
         pages = MIN(bytes / facts->page_bytes,
                     info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk));
     }
@@ -70,7 +82,7 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
         uint64_t each = kv_plan_pages(&info->kv, MIN(wanted, (uint32_t)SHORT_CHAT_TOKENS), chunk);
         info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(info->kv_pages / each, 1));
     }
-    bytes = info->kv_pages * facts->page_bytes + info->max_seqs * facts->slot_bytes;
+    bytes = info->kv_pages * facts->page_bytes + slots_bytes(info, facts);
     if (facts->is_gpu && bytes > facts->available)
         return error_set(err, ST_NO_MEMORY,
                          "the KV cache needs %.0f MiB, but only %.0f MiB of the GPU are free; stop "

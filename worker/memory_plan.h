@@ -14,8 +14,8 @@ struct memory_facts {
     uint32_t ranks, sharers; /* in the worker, and those of them on this card */
 };
 
-/* Needs info's kv, max_seqs and max_batched_tokens. Sets kv_pages and max_model_len, and lowers a
- * default max_seqs to what the budget, which pages and recurrent slots share, can serve. A failure
- * says which flag would help. */
+/* Needs info's kv, max_seqs and max_batched_tokens. Sets kv_pages, n_snapshots and max_model_len,
+ * and lowers a default max_seqs to what the budget, which pages and recurrent slots share, can
+ * serve. A failure says which flag would help. */
 enum status memory_plan(const struct runner_config *config, const struct memory_facts *facts,
                         struct runner_info *info, struct error *err);

@@ -3,6 +3,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "worker/kv_plan.h"
+#include "worker/prefix_cache.h"
 
 enum { SPANS_PER_MESSAGE = 256, MAX_GRACE_DOUBLINGS = 8 };
 
@@ -73,9 +74,10 @@ void planner_ask_for_rows(struct sched *s, uint64_t now) {
 struct plan {
     struct sched *s;
     uint64_t now;
-    uint32_t tokens_left;
+    uint32_t tokens_left, skipped_left;
     size_t first_runnable;
     bool admitting;
+    bool replan; /* a newcomer needs rows that have not been asked for */
 };
 
 /* Who wants room: a resident that grows, or a sequence that has no slot yet. */
@@ -116,6 +118,7 @@ static bool preempt_one(struct plan *p, struct claim claim) {
         return false;
     p->tokens_left += victim->n_planned;
     p->admitting = false;
+    prefix_publish(&p->s->kv, victim);
     kv_move_out(&p->s->kv, &victim->kv);
     victim->n_planned = victim->n_cached = victim->spans.next = 0;
     victim->preemptions++;
@@ -152,7 +155,16 @@ static bool admit(struct plan *p, size_t rank) {
         return false;
     while (!fits(p, claim, false))
         preempt_one(p, claim);
-    kv_move_in(&p->s->kv, &p->s->seqs[rank]->kv);
+    struct seq *seq = p->s->seqs[rank];
+    seq->n_cached = prefix_move_in(&p->s->kv, seq);
+    seq->spans.next = 0; /* the cache may hold less than it did, or more */
+    spans_pass(&seq->spans, seq->n_cached);
+    if (!seq->preemptions)
+        seq->n_reused = MIN(seq->n_cached, seq->n_prompt);
+    if (!seq_runnable(seq) && !seq->spans.awaited) {
+        seq->waiting_since = p->now;
+        p->replan = true;
+    }
     return true;
 }
 
@@ -161,6 +173,9 @@ static void give_tokens(struct plan *p, size_t rank, uint32_t n) {
     struct seq *seq = p->s->seqs[rank];
     struct kv_ledger *kv = &p->s->kv;
     uint32_t end = seq->n_cached + n;
+    if (!n || seq_skipped(seq) > p->skipped_left)
+        return;
+    p->skipped_left -= seq_skipped(seq);
     while (kv_reach(kv, &seq->kv) < end && preempt_one(p, (struct claim){.rank = rank}))
         continue;
     end = (uint32_t)MIN(end, kv_reach(kv, &seq->kv));
@@ -188,13 +203,16 @@ static void fill_from(struct plan *p, size_t first, size_t end, uint64_t *wake) 
         if (is_stalled(seq) && grace_end(seq) > p->now)
             *wake = MIN(*wake, grace_end(seq));
         if (runnable && !seq->n_planned && (seq->kv.resident || admit(p, rank)))
-            give_tokens(p, rank, MIN(runnable, p->tokens_left));
+            give_tokens(p, rank, MIN(seq_runnable(seq), p->tokens_left));
     }
 }
 
 void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
-    struct plan p = {
-        .s = s, .now = now, .tokens_left = s->config.model.max_batched_tokens, .admitting = true};
+    struct plan p = {.s = s,
+                     .now = now,
+                     .tokens_left = s->config.model.max_batched_tokens,
+                     .skipped_left = s->config.model.max_model_len,
+                     .admitting = true};
     while (p.first_runnable < s->n_seqs && !seq_runnable(s->seqs[p.first_runnable]))
         p.first_runnable++;
     if (p.first_runnable == s->n_seqs)
@@ -204,4 +222,6 @@ void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
             end++;
         fill_from(&p, first, end, wake);
     }
+    if (p.replan)
+        *wake = now;
 }

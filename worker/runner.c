@@ -6,9 +6,8 @@
 #include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
-#include "worker/kv_plan.h"
 #include "worker/memory_plan.h"
-#include "worker/models/model.h"
+#include "worker/state_memory.h"
 #include "worker/step_tables.h"
 
 enum { MAX_GRAPH_SEQS = 512 };
@@ -35,6 +34,7 @@ struct order {
     struct step_size size;
     uint32_t graph; /* its width, or 0 */
     uint32_t table_bytes;
+    struct step_extras extras;
 };
 
 struct runner {
@@ -42,9 +42,7 @@ struct runner {
     struct model *model;
     struct runner_info info;
 
-    struct kv_place places[MODEL_MAX_LAYERS];
-    struct tensor k_planes[MODEL_MAX_LAYERS], v_planes[MODEL_MAX_LAYERS];
-    struct layer_state recurrent[MODEL_MAX_LAYERS];
+    struct state_memory state;
     void *tables;
     struct tensor rows, logits, scores;
     struct sampler_state sampler;
@@ -67,18 +65,32 @@ static size_t results_bytes(uint32_t n) {
     return sizeof(struct results) + n * sizeof(struct sampled);
 }
 
-/* Everything a step does between its upload and its download. */
-static void queue_step(struct runner *r, struct step_size size) {
+static struct step_tables tables_of(const struct runner *r, void *base, struct step_size size) {
+    return step_tables_at(base, r->info.kv.n_groups, size.n_tokens, size.n_seqs);
+}
+
+/* The part of a step that a graph can stand for, unless it has rounds. */
+static void queue_step(struct runner *r, const struct order *order) {
     struct device *d = r->dev;
     const struct model *m = r->model;
-    struct step_tables t =
-        step_tables_at(r->tables, r->info.kv.n_groups, size.n_tokens, size.n_seqs);
+    const struct step_extras *x = &order->extras;
+    struct step_size size = order->size;
+    struct step_tables t = tables_of(r, r->tables, size);
     struct layer_cache caches[MODEL_MAX_LAYERS];
+    struct layer_state recurrent[MODEL_MAX_LAYERS];
+    struct recurrent_round rounds[STEP_MAX_SNAPSHOTS];
     for (uint32_t i = 0; i < m->n_caches; i++) {
-        struct kv_place at = r->places[i];
-        caches[i] = (struct layer_cache){r->k_planes[at.plane], r->v_planes[at.plane],
-                                         t.cache_rows[at.group], t.attention[at.group]};
+        caches[i] = state_memory_cache(&r->state, i);
+        caches[i].rows = t.cache_rows[r->state.places[i].group];
+        caches[i].seqs = t.attention[r->state.places[i].group];
     }
+    for (uint32_t i = 0; i < m->n_recurrent; i++)
+        recurrent[i] = state_memory_recurrent(&r->state, i);
+    for (uint32_t i = 0; i < x->n_rounds; i++)
+        rounds[i] =
+            (struct recurrent_round){step_tables_copies(&t, x->rounds[i].saves),
+                                     (struct deltanet_seq *)(t.tail + x->rounds[i].rest.word),
+                                     x->rounds[i].rest.n, x->rounds[i].max_len};
     d->op->feed(d, &(struct feed_op){t.tokens, t.feeds, size.n_seqs, r->sampler});
     struct batch batch = {.n_tokens = size.n_tokens,
                           .positions = t.positions,
@@ -87,7 +99,9 @@ static void queue_step(struct runner *r, struct step_size size) {
                           .live_tokens = t.live_tokens,
                           .experts_touched = &r->results->experts_touched,
                           .caches = caches,
-                          .recurrent = r->recurrent};
+                          .recurrent = recurrent,
+                          .rounds = rounds,
+                          .n_rounds = x->n_rounds};
     if (size.n_single)
         batch.runs[batch.n_runs++] = (struct seq_run){0, size.n_single, 1};
     if (size.n_seqs > size.n_single)
@@ -103,11 +117,38 @@ static void queue_step(struct runner *r, struct step_size size) {
                                              (const struct token_bias *)t.tail, r->sampler});
 }
 
-static size_t fill_tables(struct runner *r, struct flight *f, const struct step *step,
-                          struct step_size size) {
-    struct step_tables t =
-        step_tables_at(f->tables, r->info.kv.n_groups, size.n_tokens, size.n_seqs);
-    return step_tables_fill(&t, &r->info.kv, step);
+static struct step_size decode_size(uint32_t n) {
+    return (struct step_size){n, n, n, 1, n};
+}
+
+/* The size that the tables are laid out for. */
+static struct step_size padded_size(const struct order *order) {
+    return order->graph ? decode_size(order->graph) : order->size;
+}
+
+static void fill_tables(struct runner *r, struct flight *f, const struct step *step,
+                        struct order *order) {
+    struct step_tables t = tables_of(r, f->tables, padded_size(order));
+    order->table_bytes = (uint32_t)step_tables_fill(&t, &r->info.kv, step, &order->extras);
+}
+
+/* The step, between what it loads from the prefix cache and what it saves there. */
+static void queue_order(struct runner *r, const struct order *order) {
+    struct device *d = r->dev;
+    const struct step_extras *x = &order->extras;
+    struct step_tables t = tables_of(r, r->tables, padded_size(order));
+    d->op->copy_blocks(d, r->state.pages, step_tables_copies(&t, x->page_loads));
+    d->op->copy_blocks(d, r->state.states, step_tables_copies(&t, x->slot_loads));
+    d->op->copy_blocks(d, r->state.recent, step_tables_copies(&t, x->slot_loads));
+    if (x->skipped.n)
+        d->op->feed(d, &(struct feed_op){(int32_t *)t.tail,
+                                         (struct feed_seq *)(t.tail + x->skipped.word),
+                                         x->skipped.n, r->sampler});
+    if (order->graph)
+        d->op->replay(d, r->graphs[order->graph]);
+    else
+        queue_step(r, order);
+    d->op->copy_blocks(d, r->state.pages, step_tables_copies(&t, x->page_saves));
 }
 
 /* Piece by piece, so that one is on its way while the next is being copied. */
@@ -131,10 +172,6 @@ static struct step_size measure(const struct step *step) {
         size.n_samples += step->seqs[s].sample;
     }
     return size;
-}
-
-static struct step_size decode_size(uint32_t n) {
-    return (struct step_size){n, n, n, 1, n};
 }
 
 /* The next size that has a graph. */
@@ -161,10 +198,7 @@ static void carry_out(struct runner *r, const struct order *order) {
     share(r, f->tables, order->table_bytes);
     if (d->error.code == ST_OK) {
         d->op->upload(d, r->tables, f->tables, order->table_bytes);
-        if (order->graph)
-            d->op->replay(d, r->graphs[order->graph]);
-        else
-            queue_step(r, order->size);
+        queue_order(r, order);
     }
     d->op->download(d, f->results, r->results, results_bytes(order->size.n_samples));
     for (size_t i = 0; f->logits && i < order->size.n_samples; i++)
@@ -178,12 +212,14 @@ void runner_launch(struct runner *r, const struct step *step) {
     struct order order = {.size = measure(step)};
     assert(order.size.n_tokens <= r->info.max_batched_tokens && step->n_seqs <= widest_step(r));
     uint32_t width = graph_width(r, step->n_seqs);
-    if (order.size.max_q_len == 1 && width <= MAX_GRAPH_SEQS && r->graphs[width])
+    bool pauses = false;
+    for (uint32_t s = 0; s < step->n_seqs; s++)
+        pauses |= step->seqs[s].n_snapshots > 0;
+    if (order.size.max_q_len == 1 && !pauses && width <= MAX_GRAPH_SEQS && r->graphs[width])
         order.graph = width;
     log_debug("step: %u sequences, %u tokens, graph %u", step->n_seqs, order.size.n_tokens,
               order.graph);
-    order.table_bytes =
-        (uint32_t)fill_tables(r, f, step, order.graph ? decode_size(width) : order.size);
+    fill_tables(r, f, step, &order);
     upload_rows(r, f, step);
     share(r, &order, sizeof order);
     carry_out(r, &order);
@@ -239,7 +275,8 @@ static void reserve_scratch(struct runner *r, bool keep_logits) {
 /* Cards differ in what is left of them, and the least has to do for all. */
 static enum status agree_on_limits(struct runner *r, struct error *err) {
     const struct group *g = &r->dev->group;
-    uint32_t *limits[] = {&r->info.kv_pages, &r->info.max_seqs, &r->info.max_model_len};
+    uint32_t *limits[] = {&r->info.kv_pages, &r->info.max_seqs, &r->info.max_model_len,
+                          &r->info.n_snapshots};
     for (size_t i = 0; i < COUNT_OF(limits); i++) {
         uint32_t theirs;
         if (g->rank > 0)
@@ -257,18 +294,16 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     struct device *d = r->dev;
     const struct model *m = r->model;
     struct runner_info *info = &r->info;
-    uint32_t planes = kv_plan_layers(m->window, m->n_caches, &info->kv, r->places);
-    uint32_t width = m->heads.kv * m->heads.dim;
-    uint32_t channels = deltanet_channels(&m->recurrence);
-    size_t state_bytes = sizeof(float) * m->recurrence.v_heads * DELTANET_DIM * DELTANET_DIM;
+    state_memory_plan(&r->state, m, &info->kv);
+    info->recurrent = m->n_recurrent > 0;
+    info->caching = config->caching;
     struct memory_facts facts = {
         .is_gpu = d->is_gpu,
         .ranks = d->group.size,
         .sharers = d->sharers,
         .allocated = d->allocated,
-        .page_bytes = dtype_size(d->act) * 2 * planes * KV_PAGE_TOKENS * width,
-        .slot_bytes =
-            m->n_recurrent * (state_bytes + dtype_size(d->act) * DELTANET_TAPS * channels),
+        .page_bytes = state_memory_page_bytes(&r->state),
+        .slot_bytes = state_memory_slot_bytes(&r->state),
         .max_positions = m->max_positions,
     };
     if (d->op->memory)
@@ -276,16 +311,8 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     TRY(memory_plan(config, &facts, info, err));
     TRY(agree_on_limits(r, err));
 
-    for (uint32_t p = 0; p < planes; p++) {
-        r->k_planes[p] = device_tensor(d, d->act, info->kv_pages * KV_PAGE_TOKENS, width);
-        r->v_planes[p] = device_tensor(d, d->act, info->kv_pages * KV_PAGE_TOKENS, width);
-    }
-    for (uint32_t i = 0; i < m->n_recurrent; i++) {
-        r->recurrent[i].states = device_alloc(d, info->max_seqs * state_bytes);
-        r->recurrent[i].recent = device_tensor(d, d->act, info->max_seqs * DELTANET_TAPS, channels);
-    }
-    size_t bytes = step_tables_capacity(info->kv.n_groups, info->max_batched_tokens, widest_step(r),
-                                        info->kv_pages);
+    state_memory_reserve(&r->state, info);
+    size_t bytes = step_tables_capacity(info);
     r->tables = device_alloc(d, bytes);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         r->flights[i].tables = device_alloc_host(d, bytes);
@@ -293,19 +320,21 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
     if (d->group.rank == 0)
         log_info(
             "memory on %s%s: %.0f MiB of weights and scratch, %.0f MiB in %u KV pages, %.0f MiB of "
-            "recurrent state; up to %u sequences of %u tokens, %u tokens a step",
+            "recurrent state with %u snapshots; up to %u sequences of %u tokens, %u tokens a step",
             d->name, d->group.size > 1 ? ", for each rank" : "", mebibytes(facts.allocated),
             mebibytes(info->kv_pages * facts.page_bytes), info->kv_pages,
-            mebibytes(info->max_seqs * facts.slot_bytes), info->max_seqs, info->max_model_len,
-            info->max_batched_tokens);
+            mebibytes((info->max_seqs + info->n_snapshots) * facts.slot_bytes), info->n_snapshots,
+            info->max_seqs, info->max_model_len, info->max_batched_tokens);
     return ST_OK;
 }
 
 /* A step that is all padding changes no state, but loads every kernel that its size uses. */
 static enum status rehearse(struct runner *r, struct step_size size, struct error *err) {
     struct flight *f = &r->flights[0];
-    r->dev->op->upload(r->dev, r->tables, f->tables, fill_tables(r, f, &(struct step){0}, size));
-    queue_step(r, size);
+    struct order order = {.size = size};
+    fill_tables(r, f, &(struct step){0}, &order);
+    r->dev->op->upload(r->dev, r->tables, f->tables, order.table_bytes);
+    queue_step(r, &order);
     return device_finish(r->dev, err);
 }
 
@@ -318,7 +347,7 @@ static enum status warm_up(struct runner *r, bool graphs, struct error *err) {
             continue;
         TRY(rehearse(r, decode_size(n), err));
         d->op->record_begin(d);
-        queue_step(r, decode_size(n));
+        queue_step(r, &(struct order){.size = decode_size(n)});
         r->graphs[n] = d->op->record_end(d);
     }
     return device_finish(d, err);

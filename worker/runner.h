@@ -16,6 +16,8 @@ struct runner_config {
     uint64_t kv_bytes;           /* default: what the budget leaves on a GPU, 2 GiB on a CPU */
     double gpu_share;            /* of the card's memory, for this process and gpu_reserved */
     uint64_t gpu_reserved;       /* bytes of that share which belong to encoders */
+    bool caching;                /* of prefixes */
+    uint32_t n_snapshots;        /* default: follows from the budget */
     bool keep_logits;
     const struct group *group; /* NULL for a worker of one process */
 };
@@ -27,6 +29,8 @@ struct runner_info {
     uint32_t vocab_size, hidden, max_positions;
     uint32_t max_model_len, max_seqs, max_batched_tokens, kv_pages;
     struct kv_layout kv;
+    bool recurrent, caching;
+    uint32_t n_snapshots; /* slots after the sequences' own */
 };
 
 struct runner;

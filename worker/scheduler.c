@@ -5,6 +5,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "worker/prefix_cache.h"
 
 /* A chunk waits for its next rows this many times what running it apart would waste. */
 enum { HOLD_OVERHEADS = 3 };
@@ -19,10 +20,11 @@ struct sched *sched_new(const struct sched_config *config, const struct sched_si
         .sink = *sink,
         .totals = PB__LOAD__INIT,
         .seqs = xcalloc((size_t)model->max_seqs + config->max_queued, sizeof(struct seq *)),
+        .stepping = xcalloc(model->max_seqs, sizeof(struct seq *)),
         .step_seqs = xcalloc(model->max_seqs, sizeof *s->step_seqs),
         .step_rows = xcalloc(model->max_batched_tokens, sizeof *s->step_rows),
     };
-    kv_ledger_init(&s->kv, &model->kv, model->kv_pages, model->max_seqs);
+    kv_ledger_init(&s->kv, model);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         s->flights[i].sampled = xcalloc(model->max_seqs, sizeof(struct seq *));
     return s;
@@ -36,6 +38,7 @@ void sched_free(struct sched *s) {
     kv_ledger_fini(&s->kv);
     free(s->step_rows);
     free(s->step_seqs);
+    free((void *)s->stepping);
     free((void *)s->seqs);
     free(s);
 }
@@ -62,6 +65,7 @@ static void forget(struct sched *s, struct seq *seq) {
         if (s->seqs[rank] != seq)
             s->seqs[kept++] = s->seqs[rank];
     s->n_seqs = kept;
+    prefix_publish(&s->kv, seq);
     seq_free(seq, &s->kv);
 }
 
@@ -137,6 +141,7 @@ void sched_submit(struct sched *s, struct link *link, const Pb__Submit *submit, 
         send_ending(s, &id, PB__FINISH__FINISH_REFUSED, "the worker is draining");
     } else {
         struct seq *seq = seq_new(link, submit, &s->config.model, &s->kv, budget_of(s, link));
+        seq->n_cached = prefix_length(&s->kv, seq); /* so that it asks for no rows before that */
         seq->arrived_at = seq->waiting_since = now;
         enqueue(s, seq);
     }
@@ -224,8 +229,10 @@ static uint64_t launch_time(const struct sched *s) {
 }
 
 static void add_to_step(struct sched *s, struct flight *flight, struct seq *seq, uint64_t now) {
+    s->stepping[s->step.n_seqs] = seq;
     struct step_seq *entry = &s->step_seqs[s->step.n_seqs++];
     *entry = seq_step(seq);
+    prefix_add_copies(&s->kv, seq, entry);
     seq->n_cached += entry->n_new;
     seq->n_planned = 0;
     s->step.n_rows += spans_list_rows(&seq->spans, entry->n_past, seq->n_cached, flight->n_tokens,
@@ -238,7 +245,11 @@ static void add_to_step(struct sched *s, struct flight *flight, struct seq *seq,
         flight->sampled[flight->n_sampled++] = seq;
         seq->n_pending++;
     }
-    /* Only the next plan can hand out what is given back here. */
+}
+
+/* Only the next plan can hand out what is given back here. */
+static void give_back_pages(struct sched *s, struct seq *seq) {
+    prefix_publish(&s->kv, seq);
     if (seq_length(seq) == seq->max_len)
         kv_move_out(&s->kv, &seq->kv);
     else
@@ -249,12 +260,16 @@ static const struct step *build_step(struct sched *s, uint64_t now) {
     struct flight *flight = &s->flights[s->n_flights];
     *flight = (struct flight){.sampled = flight->sampled, .started_at = now};
     s->step = (struct step){.seqs = s->step_seqs, .rows = s->step_rows};
+    prefix_begin_step(&s->kv);
     for (size_t rank = 0; rank < s->n_seqs; rank++)
         if (s->seqs[rank]->n_planned == 1)
             add_to_step(s, flight, s->seqs[rank], now);
     for (size_t rank = 0; rank < s->n_seqs; rank++)
         if (s->seqs[rank]->n_planned)
             add_to_step(s, flight, s->seqs[rank], now);
+    prefix_end_step(&s->kv, &s->step);
+    for (uint32_t i = 0; i < s->step.n_seqs; i++)
+        give_back_pages(s, s->stepping[i]);
     if (s->step.n_seqs == 0)
         return NULL;
     s->n_flights++;
@@ -302,6 +317,7 @@ static void take_token(struct sched *s, struct seq *seq, const struct sampled *s
     if (!seq->answered) {
         output.queue_us = microseconds(seq->started_at - seq->arrived_at);
         output.prefill_us = microseconds(seq->run_ns);
+        output.cached_tokens = seq->n_reused;
         seq->answered = true;
     }
     s->sink.output(s->sink.context, &seq->id, &output, logits);

@@ -27,6 +27,7 @@ struct sched {
     uint32_t n_flights;
 
     struct step step;
+    struct seq **stepping; /* whose entries those are */
     struct step_seq *step_seqs;
     struct step_rows *step_rows;
 };

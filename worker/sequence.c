@@ -7,6 +7,7 @@
 
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "lib/compute/sampling_math.h"
 
 struct seq_id seq_identify(struct link *link, const Pb__Submit *submit) {
     struct seq_id id = {.link = link, .key = PB__KEY__INIT};
@@ -81,6 +82,11 @@ enum status seq_check(const Pb__Submit *submit, const struct runner_info *model,
     TRY(check_ids("tokens", submit->tokens, submit->n_tokens, model->vocab_size, err));
     TRY(check_ids("stop_tokens", submit->stop_tokens, submit->n_stop_tokens, model->vocab_size,
                   err));
+    TRY(check_range("the length of cache_salt", (double)submit->cache_salt.len, 0, MAX_SALT_BYTES,
+                    err));
+    for (size_t i = 0; i < submit->n_marks; i++)
+        TRY(check_range("one of marks", submit->marks[i], i ? submit->marks[i - 1] + 1 : 1,
+                        submit->prompt_len, err));
     TRY(check_positions(submit, model->max_positions, err));
     TRY(check_sampling(submit->sampling, model->vocab_size, err));
     return spans_check(submit, err);
@@ -138,7 +144,8 @@ struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct ru
     copy_biases(seq, s);
     spans_init(&seq->spans, submit, budget);
     kv_holding_init(kv, &seq->kv, seq->max_len);
-    seq->bytes = sizeof *seq + seq->max_len * sizeof *seq->tokens +
+    seq->bytes = prefix_keys_init(&seq->keys, submit, seq->max_len, model->caching) + sizeof *seq +
+                 seq->max_len * sizeof *seq->tokens +
                  submit->n_positions * sizeof *submit->positions +
                  (seq->n_biases + seq->n_early_biases) * sizeof *seq->biases +
                  seq->spans.count * sizeof *seq->spans.items +
@@ -148,6 +155,7 @@ struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct ru
 
 void seq_free(struct seq *seq, struct kv_ledger *kv) {
     kv_holding_fini(kv, &seq->kv);
+    prefix_keys_fini(&seq->keys);
     spans_fini(&seq->spans);
     free(seq->early_biases);
     free(seq->biases);
@@ -166,6 +174,10 @@ uint32_t seq_runnable(const struct seq *seq) {
     return spans_ready_until(&seq->spans, seq->n_cached, seq_length(seq)) - seq->n_cached;
 }
 
+uint32_t seq_skipped(const struct seq *seq) {
+    return seq->kv.fresh && sampling_penalises(&seq->sampling) ? seq->n_cached : 0;
+}
+
 struct step_seq seq_step(const struct seq *seq) {
     bool early = seq_length(seq) - seq->n_prompt < seq->min_tokens;
     struct step_seq entry = {.slot = seq->kv.slot,
@@ -177,6 +189,7 @@ struct step_seq seq_step(const struct seq *seq) {
                              .next_position = seq->next_position,
                              .sample = seq->n_cached + seq->n_planned == seq_length(seq),
                              .sampling = &seq->sampling,
+                             .skipped = seq_skipped(seq) ? seq->tokens : NULL,
                              .biases = early ? seq->early_biases : seq->biases,
                              .n_biases = early ? seq->n_early_biases : seq->n_biases};
     for (uint32_t g = 0; g < KV_MAX_GROUPS; g++)

@@ -26,7 +26,7 @@ struct seq {
     uint32_t n_prompt;
     uint32_t n_tokens;  /* known to the host */
     uint32_t n_pending; /* more, which steps in flight will sample */
-    uint32_t n_cached;  /* in the pages once those steps have run */
+    uint32_t n_cached;  /* in the pages once those steps have run; without a slot, expected to be */
     uint32_t n_planned; /* in the step that is being planned */
     uint32_t max_len;   /* it ends at this many */
 
@@ -39,7 +39,9 @@ struct seq {
 
     struct spans spans;
     struct kv_holding kv;
-    size_t bytes; /* of host memory, rows aside */
+    struct prefix_keys keys;
+    uint32_t n_reused; /* prompt tokens that it found cached */
+    size_t bytes;      /* of host memory, rows aside */
     bool paused, answered;
     uint32_t preemptions;
     uint32_t flights;                /* a bit for each step in flight that has it, oldest lowest */
@@ -62,6 +64,8 @@ static inline uint32_t seq_length(const struct seq *seq) {
 
 /* The tokens that a step could take from it now, given a slot and pages. */
 uint32_t seq_runnable(const struct seq *seq);
+/* The cached tokens that its next step has to show the penalties. */
+uint32_t seq_skipped(const struct seq *seq);
 /* Its entry in a step, for the n_planned tokens from n_cached on. */
 struct step_seq seq_step(const struct seq *seq);
 /* Adds the oldest pending token, and says whether that ends the sequence. */

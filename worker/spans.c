@@ -31,9 +31,12 @@ void spans_init(struct spans *s, const Pb__Submit *submit, struct row_budget *bu
                         .count = (uint32_t)submit->n_spans,
                         .budget = budget};
     budget->users++;
-    for (uint32_t i = 0; i < s->count; i++)
-        s->items[i] =
-            (struct span){.start = submit->spans[i]->start, .rows = submit->spans[i]->rows};
+    for (uint32_t i = 0; i < s->count; i++) {
+        const Pb__Span *span = submit->spans[i];
+        s->items[i] = (struct span){.start = span->start, .rows = span->rows};
+        if (span->content.len == CONTENT_BYTES)
+            memcpy(s->items[i].content, span->content.data, CONTENT_BYTES);
+    }
 }
 
 static void release(struct spans *s, struct span *span) {
@@ -94,6 +97,8 @@ enum status spans_receive(struct spans *s, Pb__Rows *rows, uint32_t width, struc
     span->last = piece;
     span->arrived += piece->rows;
     s->awaited -= span->arrived == span->rows;
+    if (span->arrived == span->rows && rows->span < s->next)
+        release(s, span);
     return ST_OK;
 }
 
@@ -108,14 +113,16 @@ bool spans_drop_last(struct spans *s) {
 }
 
 void spans_pass(struct spans *s, uint32_t token) {
-    while (s->next < s->count && s->items[s->next].start + s->items[s->next].rows <= token)
-        release(s, &s->items[s->next++]);
+    for (; s->next < s->count && s->items[s->next].start + s->items[s->next].rows <= token;
+         s->next++)
+        if (s->items[s->next].arrived == s->items[s->next].rows)
+            release(s, &s->items[s->next]);
 }
 
 uint32_t spans_ready_until(const struct spans *s, uint32_t from, uint32_t end) {
     for (uint32_t i = s->next; i < s->count && s->items[i].start < end; i++) {
         uint32_t missing = s->items[i].start + s->items[i].arrived;
-        if (s->items[i].arrived < s->items[i].rows)
+        if (s->items[i].arrived < s->items[i].rows && s->items[i].start + s->items[i].rows > from)
             return MAX(from, MIN(end, missing));
     }
     return end;

@@ -6,7 +6,7 @@
 
 #include "lib/base/error.h"
 #include "proto/tessera.pb-c.h"
-#include "worker/step.h"
+#include "worker/prefix_keys.h"
 
 /* Shared by the sequences of one link, so that a router which sends no rows holds up no other.
  * Counted in rows. */
@@ -20,6 +20,7 @@ struct piece;
 
 struct span {
     uint32_t start, rows;
+    uint8_t content[CONTENT_BYTES];
     uint32_t arrived;
     bool held;
     struct piece *first, *last;
@@ -46,7 +47,7 @@ void spans_hold(struct spans *s, uint32_t index);
 enum status spans_receive(struct spans *s, Pb__Rows *rows, uint32_t width, struct error *err);
 /* Frees the last span that has wholly arrived; false if there is none. */
 bool spans_drop_last(struct spans *s);
-/* Frees the spans that lie before this token. */
+/* Frees the spans that lie before this token; one that is awaited goes when it has come. */
 void spans_pass(struct spans *s, uint32_t token);
 
 /* The first token of [from, end) whose row is missing, or end. */

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "lib/base/dtype.h"
+#include "lib/compute/blocks.h"
 #include "lib/compute/limits.h"
 #include "lib/compute/position.h"
 #include "lib/compute/sampling.h"
@@ -13,7 +14,8 @@
 enum {
     KV_MAX_GROUPS = 8,
     STEPS_IN_FLIGHT = 2,
-    STEP_MAX_BIASES = 364, /* a sequence's logit biases and its banned stop tokens */
+    STEP_MAX_SNAPSHOTS = 3, /* of one sequence */
+    STEP_MAX_BIASES = 364,  /* a sequence's logit biases and its banned stop tokens */
 };
 
 /* Layers are split into equal groups, so that one pool of equal pages serves them all. A page
@@ -24,9 +26,20 @@ struct kv_layout {
     uint32_t window[KV_MAX_GROUPS];
 };
 
+/* The first page of a group that the token at this index attends to. */
+static inline uint32_t kv_first_page(const struct kv_layout *kv, uint32_t group, uint32_t index) {
+    uint32_t window = kv->window[group];
+    return window && index >= window ? (index + 1 - window) / KV_PAGE_TOKENS : 0;
+}
+
+/* Copies a sequence's recurrent state as it is after `len` tokens, some of which are the step's. */
+struct step_snapshot {
+    uint32_t len;
+    uint32_t slot; /* from max_seqs on */
+};
+
 struct step_seq {
-    uint32_t
-        slot; /* below max_seqs, and with its recurrent state the sequence's own from n_past 0 on */
+    uint32_t slot;     /* below max_seqs; with n_past 0, its recurrent state starts afresh */
     uint32_t n_past;   /* tokens cached by earlier steps, those in flight included */
     uint32_t n_new;    /* at least 1 */
     uint32_t n_prompt; /* tokens at this index or later were generated */
@@ -43,6 +56,11 @@ struct step_seq {
     const struct sampling *sampling; /* always set: penalties follow every chunk */
     const struct token_bias *biases; /* of distinct tokens; -INFINITY bans one */
     uint32_t n_biases;
+    /* The n_past tokens before a first step that starts from a cached prefix, if penalties need
+     * them; else NULL. A step has at most max_model_len of them in all. */
+    const int32_t *skipped;
+    struct step_snapshot snapshots[STEP_MAX_SNAPSHOTS]; /* in order */
+    uint32_t n_snapshots;
 };
 
 /* Embedding rows that replace those of the step's tokens [at, at + n), counted over all of its
@@ -59,6 +77,8 @@ struct step {
     uint32_t n_seqs;
     const struct step_rows *rows;
     uint32_t n_rows;
+    struct copy_list page_loads, slot_loads; /* made before the step */
+    struct copy_list page_saves;             /* and after it */
 };
 
 struct step_result {

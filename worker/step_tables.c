@@ -31,14 +31,19 @@ struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_toke
     return t;
 }
 
-size_t step_tables_capacity(uint32_t n_groups, uint32_t max_tokens, uint32_t max_seqs,
-                            uint32_t pages) {
-    size_t token = (2 + n_groups) * sizeof(int32_t) + sizeof(struct position);
-    size_t seq = n_groups * sizeof(struct attention_seq) + sizeof(struct deltanet_seq) +
-                 sizeof(struct feed_seq) + sizeof(struct sample_row) + sizeof(int32_t) +
-                 STEP_MAX_BIASES * sizeof(struct token_bias);
-    size_t gaps = (9 + 2 * (size_t)n_groups) * ALIGNMENT;
-    return max_tokens * token + max_seqs * seq + pages * sizeof(uint32_t) + gaps;
+size_t step_tables_capacity(const struct runner_info *info) {
+    size_t groups = info->kv.n_groups, seqs = MIN(info->max_seqs, info->max_batched_tokens);
+    size_t token = (2 + groups) * sizeof(int32_t) + sizeof(struct position);
+    size_t seq = groups * sizeof(struct attention_seq) + 2 * sizeof(struct feed_seq) +
+                 sizeof(struct sample_row) + sizeof(int32_t) +
+                 (STEP_MAX_BIASES + 1) * sizeof(struct token_bias) +
+                 (1 + STEP_MAX_SNAPSHOTS) *
+                     (sizeof(struct deltanet_seq) + (groups + 1) * sizeof(struct block_copy));
+    /* Admission counts a shared page once for each sequence, so those come to at most one pool,
+     * and the pages that were grown since to at most another. */
+    size_t words = 2 * (info->kv_pages + groups * seqs) + info->max_model_len;
+    size_t gaps = (9 + 2 * groups) * ALIGNMENT;
+    return info->max_batched_tokens * token + seqs * seq + words * sizeof(uint32_t) + gaps;
 }
 
 static void fill_padding(const struct step_tables *t, uint32_t n_groups) {
@@ -59,18 +64,12 @@ static void fill_padding(const struct step_tables *t, uint32_t n_groups) {
     }
 }
 
-static struct position position_of(const struct step_seq *seq, uint32_t index) {
-    if (seq->positions && index < seq->n_prompt)
-        return seq->positions[index];
-    uint32_t p = seq->positions ? seq->next_position + index - seq->n_prompt : index;
-    return (struct position){{p, p, p}};
-}
-
 static struct feed_seq fill_tokens(const struct step_tables *t, const struct step_seq *seq,
                                    uint32_t start) {
     for (uint32_t i = 0; i < seq->n_new; i++) {
         t->tokens[start + i] = seq->tokens ? seq->tokens[i] : TOKEN_LAST_SAMPLED;
-        t->positions[start + i] = position_of(seq, seq->n_past + i);
+        t->positions[start + i] =
+            position_at(seq->positions, seq->n_prompt, seq->next_position, seq->n_past + i);
     }
     return (struct feed_seq){
         .slot = seq->slot,
@@ -84,7 +83,7 @@ static struct feed_seq fill_tokens(const struct step_tables *t, const struct ste
 
 /* Copies only the pages that the new tokens can see, at *words of the tail. */
 static struct attention_seq fill_pages(const struct step_tables *t, const struct step_seq *seq,
-                                       uint32_t start, uint32_t group, uint32_t window,
+                                       uint32_t start, uint32_t group, uint32_t first,
                                        uint32_t *words) {
     const uint32_t *pages = seq->pages[group];
     uint32_t len = seq->n_past + seq->n_new;
@@ -92,8 +91,7 @@ static struct attention_seq fill_pages(const struct step_tables *t, const struct
         t->cache_rows[group][start + i - seq->n_past] =
             (int32_t)(pages[i / KV_PAGE_TOKENS] * KV_PAGE_TOKENS + i % KV_PAGE_TOKENS);
 
-    uint32_t oldest = window && seq->n_past >= window ? seq->n_past + 1 - window : 0;
-    uint32_t first = oldest / KV_PAGE_TOKENS, n = CEIL_DIV(len, KV_PAGE_TOKENS) - first;
+    uint32_t n = CEIL_DIV(len, KV_PAGE_TOKENS) - first;
     struct attention_seq out = {start, seq->n_new, len, (int32_t)*words - (int32_t)first};
     memcpy(t->tail + *words, pages + first, n * sizeof *pages);
     *words += n;
@@ -112,16 +110,80 @@ static struct sample_row fill_sample(const struct step_tables *t, const struct s
                                seq->n_biases};
 }
 
+/* The part of a sequence's new tokens that lies after `round` of its snapshots. */
+static struct deltanet_seq segment(const struct step_seq *seq, uint32_t start, uint32_t round) {
+    uint32_t from = round ? seq->snapshots[round - 1].len : seq->n_past;
+    uint32_t to = round < seq->n_snapshots ? seq->snapshots[round].len : seq->n_past + seq->n_new;
+    return (struct deltanet_seq){seq->slot, start + from - seq->n_past, to - from, from};
+}
+
+/* Adds n items to the list that is the last in the tail. */
+static void append(const struct step_tables *t, uint32_t *words, struct tail_list *list,
+                   const void *items, uint32_t n, size_t size) {
+    if (!n)
+        return;
+    list->word = list->n ? list->word : *words;
+    memcpy(t->tail + *words, items, n * size);
+    list->n += n;
+    *words += (uint32_t)(n * size / sizeof *t->tail);
+}
+
+static void fill_skipped(const struct step_tables *t, const struct step *step, uint32_t *words,
+                         struct tail_list *feeds) {
+    struct tail_list tokens = {0};
+    const struct step_seq *seq, *end = step->seqs + step->n_seqs;
+    for (seq = step->seqs; seq < end; seq++)
+        append(t, words, &tokens, seq->skipped, seq->skipped ? seq->n_past : 0, sizeof(int32_t));
+    for (seq = step->seqs; seq < end; seq++) {
+        if (!seq->skipped)
+            continue;
+        struct feed_seq feed = {seq->slot, tokens.word, seq->n_past, seq->n_prompt, true, true};
+        append(t, words, feeds, &feed, 1, sizeof feed);
+        tokens.word += seq->n_past;
+    }
+}
+
+static void fill_rounds(const struct step_tables *t, const struct step *step, uint32_t *words,
+                        struct step_extras *x) {
+    for (uint32_t s = 0; s < step->n_seqs; s++)
+        x->n_rounds = MAX(x->n_rounds, step->seqs[s].n_snapshots);
+    for (uint32_t r = 0; r < x->n_rounds; r++) {
+        for (const struct step_seq *seq = step->seqs; seq < step->seqs + step->n_seqs; seq++)
+            append(t, words, &x->rounds[r].saves,
+                   &(struct block_copy){seq->slot, seq->snapshots[r].slot}, r < seq->n_snapshots,
+                   sizeof(struct block_copy));
+        for (uint32_t s = 0; s < step->n_seqs; s++) {
+            if (r >= step->seqs[s].n_snapshots)
+                continue;
+            struct deltanet_seq rest = segment(&step->seqs[s], t->feeds[s].start, r + 1);
+            append(t, words, &x->rounds[r].rest, &rest, rest.n > 0, sizeof rest);
+            x->rounds[r].max_len = MAX(x->rounds[r].max_len, rest.n);
+        }
+    }
+}
+
+static void fill_extras(const struct step_tables *t, const struct step *step, uint32_t *words,
+                        struct step_extras *x) {
+    size_t size = sizeof(struct block_copy);
+    *x = (struct step_extras){0};
+    append(t, words, &x->page_loads, step->page_loads.items, step->page_loads.n, size);
+    append(t, words, &x->slot_loads, step->slot_loads.items, step->slot_loads.n, size);
+    append(t, words, &x->page_saves, step->page_saves.items, step->page_saves.n, size);
+    fill_skipped(t, step, words, &x->skipped);
+    fill_rounds(t, step, words, x);
+}
+
 size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
-                        const struct step *step) {
+                        const struct step *step, struct step_extras *extras) {
     fill_padding(t, kv->n_groups);
     uint32_t start = 0, words = 0;
     for (uint32_t s = 0; s < step->n_seqs; s++) {
         const struct step_seq *seq = &step->seqs[s];
-        t->recurrent[s] = (struct deltanet_seq){seq->slot, start, seq->n_new, seq->n_past};
+        t->recurrent[s] = segment(seq, start, 0);
         t->feeds[s] = fill_tokens(t, seq, start);
         for (uint32_t g = 0; g < kv->n_groups; g++)
-            t->attention[g][s] = fill_pages(t, seq, start, g, kv->window[g], &words);
+            t->attention[g][s] =
+                fill_pages(t, seq, start, g, kv_first_page(kv, g, seq->n_past), &words);
         start += seq->n_new;
     }
     *t->live_tokens = start;
@@ -135,5 +197,6 @@ size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
     for (uint32_t r = 0, next = 0; r < step->n_rows; r++)
         for (uint32_t i = 0; i < step->rows[r].n; i++)
             t->row_of[step->rows[r].at + i] = (int32_t)next++;
+    fill_extras(t, step, &words, extras);
     return (size_t)((char *)(t->tail + words) - (char *)t->live_tokens);
 }

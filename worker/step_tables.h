@@ -5,7 +5,7 @@
 #pragma once
 
 #include "lib/compute/ops.h"
-#include "worker/step.h"
+#include "worker/runner.h"
 
 struct step_tables {
     uint32_t n_tokens, n_seqs; /* padding included */
@@ -18,15 +18,37 @@ struct step_tables {
     struct feed_seq *feeds;
     struct sample_row *samples;
     int32_t *sample_tokens; /* the token whose output each sample reads */
-    uint32_t *tail;         /* page numbers, and then struct token_bias */
+    uint32_t *tail;         /* page numbers, struct token_bias, and then the extras */
 };
+
+/* An array in the tail. */
+struct tail_list {
+    uint32_t word, n;
+};
+
+/* What only some steps have, because of the prefix cache. */
+struct step_extras {
+    struct tail_list page_loads, slot_loads, page_saves; /* struct block_copy */
+    struct tail_list skipped;                            /* struct feed_seq, over the tail */
+    /* A sequence's DeltaNet stops at each snapshot. After each round come the copies, and then the
+     * sequences that go on. */
+    struct {
+        struct tail_list saves, rest;
+        uint32_t max_len;
+    } rounds[STEP_MAX_SNAPSHOTS];
+    uint32_t n_rounds;
+};
+
+static inline struct copy_list step_tables_copies(const struct step_tables *t,
+                                                  struct tail_list list) {
+    return (struct copy_list){(struct block_copy *)(t->tail + list.word), list.n};
+}
 
 /* Lays the arrays out from `base`, which may be host or device memory. */
 struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_tokens,
                                   uint32_t n_seqs);
-/* The size of the largest block, if the steps' sequences name at most `pages` pages together. */
-size_t step_tables_capacity(uint32_t n_groups, uint32_t max_tokens, uint32_t max_seqs,
-                            uint32_t pages);
+/* The size of the largest block. */
+size_t step_tables_capacity(const struct runner_info *info);
 /* Fills tables in host memory, padding what the step leaves over, and returns the bytes used. */
 size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
-                        const struct step *step);
+                        const struct step *step, struct step_extras *extras);

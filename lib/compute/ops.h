@@ -9,6 +9,7 @@
 
 #include "lib/base/error.h"
 #include "lib/base/macros.h"
+#include "lib/compute/blocks.h"
 #include "lib/compute/group.h"
 #include "lib/compute/position.h"
 #include "lib/compute/sampling.h"
@@ -289,6 +290,8 @@ struct ops {
 
     void (*clear)(struct device *d, struct tensor y); /* with the gaps between its rows */
     void (*copy)(struct device *d, struct tensor y, struct tensor x);
+    void (*copy_blocks)(struct device *d, struct blocks b,
+                        struct copy_list list); /* in each layer */
     void (*fill_random)(struct device *d, const struct random_op *op);
     void (*embed)(struct device *d, const struct embed_op *op);
     void (*patchify)(struct device *d, const struct patchify_op *op);

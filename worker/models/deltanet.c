@@ -89,12 +89,15 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
                           const struct linear_attention *a,
                           const struct linear_attention_buffers *buffers) {
     struct device *d = m->dev;
+    const struct layer_state *state = &b->recurrent[index];
+    uint32_t channels = deltanet_channels(&a->net);
     struct deltanet_op op = {
         .y = batch_rows(b, buffers->mixed),
         .x = batch_rows(b, buffers->projected),
         .net = a->net,
-        .states = b->recurrent[index].states,
-        .recent = b->recurrent[index].recent,
+        .states = state->states.data,
+        .recent = {state->recent.data, d->act, state->recent.count * DELTANET_TAPS, channels,
+                   channels},
         .scratch = buffers->scratch,
     };
     d->op->linear(d, &(struct linear_op){.y = op.x, .x = m->normed, .w = a->in});
@@ -103,6 +106,16 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
         op.n_seqs = run->n;
         op.max_len = run->max_len;
         d->op->deltanet(d, &op);
+    }
+    for (const struct recurrent_round *round = b->rounds; round < b->rounds + b->n_rounds;
+         round++) {
+        d->op->copy_blocks(d, state->states, round->saves);
+        d->op->copy_blocks(d, state->recent, round->saves);
+        op.seqs = round->seqs;
+        op.n_seqs = round->n_seqs;
+        op.max_len = round->max_len;
+        if (op.n_seqs)
+            d->op->deltanet(d, &op);
     }
     residual_add(m, b, op.y, a->out, 1);
 }

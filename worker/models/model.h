@@ -19,8 +19,7 @@ struct layer_cache {
 
 /* One DeltaNet layer's state, for every slot. */
 struct layer_state {
-    float *states;
-    struct tensor recent;
+    struct blocks states, recent;
 };
 
 /* Neighbouring sequences of a batch, the longest of which has max_len new tokens. */
@@ -28,7 +27,14 @@ struct seq_run {
     uint32_t first, n, max_len;
 };
 
-/* One step's tokens. Every pointer but `caches` and `recurrent` is device memory. */
+/* A pause in DeltaNet: slots are copied to snapshots, and then some sequences go on. */
+struct recurrent_round {
+    struct copy_list saves;
+    const struct deltanet_seq *seqs;
+    uint32_t n_seqs, max_len;
+};
+
+/* One step's tokens. Every pointer but `caches`, `recurrent` and `rounds` is device memory. */
 struct batch {
     uint32_t n_tokens; /* padding included */
     /* Sequences of one token take other kernels than the rest, so each kind is a run. */
@@ -41,6 +47,8 @@ struct batch {
     uint32_t *experts_touched;
     const struct layer_cache *caches;
     const struct layer_state *recurrent;
+    const struct recurrent_round *rounds;
+    uint32_t n_rounds;
 };
 
 static inline struct tensor batch_rows(const struct batch *b, struct tensor t) {

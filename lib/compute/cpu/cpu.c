@@ -38,6 +38,15 @@ static void cpu_copy_rows(struct device *d, struct tensor y, struct tensor x) {
         cpu_copy(d, tensor_row(y, r), tensor_row(x, r), y.cols * dtype_size(y.type));
 }
 
+static void cpu_copy_blocks(struct device *d, struct blocks b, struct copy_list list) {
+    for (size_t layer = 0; layer < b.layers; layer++) {
+        char *base = (char *)b.data + layer * b.count * b.bytes;
+        for (uint32_t i = 0; i < list.n; i++)
+            cpu_copy(d, base + list.items[i].to * b.bytes, base + list.items[i].from * b.bytes,
+                     b.bytes);
+    }
+}
+
 static void cpu_fence(struct device *d, uint32_t fence) {
     (void)d, (void)fence;
 }
@@ -72,6 +81,7 @@ static const struct ops cpu_ops = {
     .all_gather = cpu_all_gather,
     .clear = cpu_clear,
     .copy = cpu_copy_rows,
+    .copy_blocks = cpu_copy_blocks,
     .fill_random = cpu_fill_random,
     .embed = cpu_embed,
     .patchify = cpu_patchify,

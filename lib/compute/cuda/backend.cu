@@ -153,6 +153,7 @@ ops make_ops() {
     table.all_gather = cuda_all_gather;
     table.clear = clear;
     table.copy = copy;
+    table.copy_blocks = cuda_copy_blocks;
     table.fill_random = cuda_fill_random;
     table.embed = cuda_embed;
     table.patchify = cuda_patchify;

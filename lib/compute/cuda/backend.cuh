@@ -82,6 +82,7 @@ void collective_close(Nccl *nccl);
 void cuda_all_reduce(device *d, float *values, size_t n);
 void cuda_all_gather(device *d, float *values, size_t n);
 
+void cuda_copy_blocks(device *d, blocks b, copy_list list);
 void cuda_fill_random(device *d, const random_op *op);
 void cuda_embed(device *d, const embed_op *op);
 void cuda_patchify(device *d, const patchify_op *op);

@@ -6,6 +6,24 @@ namespace {
 
 constexpr uint32_t THREADS = 256;
 
+constexpr uint32_t COPY_PIECES = 4; /* of 16 bytes, for a thread */
+
+__global__ void copy_blocks_kernel(const blocks b, const copy_list list) {
+    const size_t pieces = b.bytes / sizeof(uint4);
+    const block_copy copy = list.items[blockIdx.x];
+    uint4 *layer = static_cast<uint4 *>(b.data) + size_t(blockIdx.z) * b.count * pieces;
+    const uint32_t first = blockIdx.y * COPY_PIECES * THREADS + threadIdx.x;
+    uint4 held[COPY_PIECES];
+#pragma unroll
+    for (uint32_t i = 0; i < COPY_PIECES; i++)
+        held[i] = first + i * THREADS < pieces ? layer[copy.from * pieces + first + i * THREADS]
+                                               : uint4{};
+#pragma unroll
+    for (uint32_t i = 0; i < COPY_PIECES; i++)
+        if (first + i * THREADS < pieces)
+            layer[copy.to * pieces + first + i * THREADS] = held[i];
+}
+
 template <class T>
 __global__ void fill_random_kernel(const random_op op) {
     for (uint32_t row = blockIdx.x; row < op.y.rows; row += gridDim.x)
@@ -132,6 +150,12 @@ void run_norm(device *d, const norm_op &op) {
 }
 
 } // namespace
+
+void cuda_copy_blocks(device *d, blocks b, copy_list list) {
+    dim3 grid{list.n, uint32_t(CEIL_DIV(b.bytes, sizeof(uint4) * COPY_PIECES * THREADS)), b.layers};
+    if (list.n)
+        launch(d, {"block copy", grid, THREADS}, copy_blocks_kernel, b, list);
+}
 
 void cuda_fill_random(device *d, const random_op *op) {
     launch(d, {"fill", MIN(op->y.rows, 8 * cuda(d)->multiprocessors), THREADS},

@@ -116,6 +116,12 @@ static void run_copy(struct rig *rig, struct device *d, const void *params) {
     d->op->copy(d, tensor_cols(tensor_rows(y, 0, 3), 8, 13), rig_tensor(rig, DTYPE_F32, 3, 16, 1));
     d->op->clear(d, tensor_rows(y, 3, 1));
     rig_report(rig, y);
+
+    struct tensor all = rig_tensor(rig, DTYPE_F32, 2 * 5, 4104, 1);
+    struct block_copy copies[] = {{4, 0}, {4, 2}, {1, 3}};
+    d->op->copy_blocks(d, (struct blocks){all.data, all.cols * sizeof(float), 5, 2},
+                       (struct copy_list){device_constant(d, copies, sizeof copies), 3});
+    rig_report(rig, all);
 }
 
 static void run_pool(struct rig *rig, struct device *d, const void *params) {

@@ -16,6 +16,7 @@ void draft_begin(struct draft *d, uint64_t request, uint32_t prompt_len, uint32_
     d->submit.n_tokens = d->submit.prompt_len = prompt_len;
     d->submit.max_tokens = max_tokens;
     d->submit.spans = d->span_list;
+    d->submit.marks = d->marks;
     d->submit.stop_tokens = d->stop_tokens;
 }
 
@@ -24,11 +25,16 @@ void draft_add_span(struct draft *d, uint32_t start, uint32_t rows) {
     pb__span__init(span);
     span->start = start;
     span->rows = rows;
+    span->content = (ProtobufCBinaryData){CONTENT_BYTES, (uint8_t *)d->contents[d->submit.n_spans]};
+    d->contents[d->submit.n_spans][0] = d->sampling.seed;
     d->span_list[d->submit.n_spans++] = span;
 }
 
 uint32_t draft_row_value(const struct draft *d, uint32_t token) {
-    return (uint32_t)(rng_at(d->sampling.seed, token) % 256);
+    size_t i = 0;
+    while (token >= d->spans[i].start + d->spans[i].rows)
+        i++;
+    return (uint32_t)(rng_at(d->contents[i][0], token) % 256);
 }
 
 Pb__Rows draft_rows(struct draft *d, uint32_t span, uint32_t first_row, uint32_t n,

@@ -23,7 +23,9 @@ int32_t fake_choose(uint64_t memory, uint64_t seed, const struct token_bias *bia
     return best;
 }
 
-void fake_oracle_read(struct fake_oracle *o, const struct kv_layout *layout, uint32_t input) {
+void fake_oracle_read(struct fake_oracle *o, const struct runner_info *info, uint32_t input) {
+    const struct kv_layout *layout = &info->kv;
+    o->memory = info->recurrent ? o->memory : 0;
     uint32_t index = o->n++;
     o->cells[index] = rng_at(input, index);
     for (uint32_t g = 0; g < layout->n_groups; g++) {
@@ -57,7 +59,13 @@ static void write_pages(struct fake_model *m, const struct step *step, const str
     struct fake_slot *slot = &m->slots[seq->slot];
     if (seq->n_past == 0)
         *slot = (struct fake_slot){.last_sampled = -1};
+    if (!m->info.recurrent && m->info.caching && seq->tokens)
+        *slot =
+            (struct fake_slot){.n_seen = seq->n_past,
+                               .poisoned = slot->poisoned && slot->owner == seq->sampling->seed};
+    slot->owner = seq->sampling->seed;
     assert_int_equal(slot->n_seen, seq->n_past);
+    assert_true(!seq->skipped || seq->tokens == seq->skipped + seq->n_past);
     assert_in_range(seq->n_new, 1, m->info.max_model_len - 1 - seq->n_past);
     assert_true(seq->tokens || (seq->n_new == 1 && slot->last_sampled >= 0));
     for (uint32_t i = 0; i < seq->n_new; i++) {
@@ -72,7 +80,9 @@ static void write_pages(struct fake_model *m, const struct step *step, const str
 
 static void attend(struct fake_model *m, const struct step_seq *seq) {
     struct fake_slot *slot = &m->slots[seq->slot];
-    for (; slot->n_seen < seq->n_past + seq->n_new; slot->n_seen++) {
+    uint32_t saved = 0;
+    while (slot->n_seen < seq->n_past + seq->n_new) {
+        slot->memory = m->info.recurrent ? slot->memory : 0;
         for (uint32_t g = 0; g < m->info.kv.n_groups; g++) {
             uint64_t sum = 0;
             for (uint32_t i = first_seen(m->info.kv.window[g], slot->n_seen); i <= slot->n_seen;
@@ -80,12 +90,30 @@ static void attend(struct fake_model *m, const struct step_seq *seq) {
                 sum += *cell(m, seq, g, i);
             slot->memory = rng_at(slot->memory, sum);
         }
+        slot->n_seen++;
+        if (saved < seq->n_snapshots && seq->snapshots[saved].len == slot->n_seen) {
+            uint32_t to = seq->snapshots[saved++].slot;
+            assert_in_range(to, m->info.max_seqs, m->info.max_seqs + m->info.n_snapshots - 1);
+            m->slots[to] = *slot;
+        }
+    }
+    assert_int_equal(saved, seq->n_snapshots);
+}
+
+/* A device makes them all at once, so none may depend on another. */
+static void copy_all(struct copy_list list, void *blocks, size_t bytes) {
+    for (const struct block_copy *c = list.items; c < list.items + list.n; c++) {
+        for (const struct block_copy *other = list.items; other < list.items + list.n; other++)
+            assert_true(c->to != other->from && (c == other || c->to != other->to));
+        memcpy((char *)blocks + c->to * bytes, (char *)blocks + c->from * bytes, bytes);
     }
 }
 
 void fake_model_run(struct fake_model *m, const struct step *step, struct sampled *out) {
     uint32_t n_tokens = 0, slots_seen = 0;
     assert_in_range(step->n_seqs, 1, m->info.max_seqs);
+    copy_all(step->page_loads, m->cells, sizeof m->cells[0]);
+    copy_all(step->slot_loads, m->slots, sizeof m->slots[0]);
     /* As on a device, every write comes before any read. */
     for (uint32_t i = 0; i < step->n_seqs; i++) {
         const struct step_seq *seq = &step->seqs[i];
@@ -109,4 +137,5 @@ void fake_model_run(struct fake_model *m, const struct step *step, struct sample
         slot->last_sampled = token;
         out++;
     }
+    copy_all(step->page_saves, m->cells, sizeof m->cells[0]);
 }

@@ -10,13 +10,15 @@ enum {
     FAKE_HIDDEN = 2,
     FAKE_MAX_LEN = 160,
     FAKE_MAX_SEQS = 8,
+    FAKE_MAX_SNAPSHOTS = 6,
     FAKE_MAX_PAGES = 256,
     FAKE_POISON = FAKE_VOCAB - 1, /* never sampled; a sequence that reads it has broken logits */
 };
 
 struct fake_slot {
-    uint64_t memory;
+    uint64_t memory; /* of every token if the model is recurrent, and else of the last */
     uint32_t n_seen;
+    uint64_t owner; /* its sequence's seed */
     int32_t last_sampled;
     bool poisoned;
 };
@@ -24,7 +26,7 @@ struct fake_slot {
 struct fake_model {
     struct runner_info info;
     uint64_t cells[FAKE_MAX_PAGES][KV_PAGE_TOKENS];
-    struct fake_slot slots[FAKE_MAX_SEQS];
+    struct fake_slot slots[FAKE_MAX_SEQS + FAKE_MAX_SNAPSHOTS];
 };
 
 /* Writes one entry of `out` for each sequence that samples. */
@@ -36,5 +38,5 @@ struct fake_oracle {
     uint64_t cells[FAKE_MAX_LEN], memory;
     uint32_t n;
 };
-void fake_oracle_read(struct fake_oracle *o, const struct kv_layout *layout, uint32_t input);
+void fake_oracle_read(struct fake_oracle *o, const struct runner_info *info, uint32_t input);
 int32_t fake_choose(uint64_t memory, uint64_t seed, const struct token_bias *biases, uint32_t n);

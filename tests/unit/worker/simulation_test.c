@@ -1,5 +1,6 @@
 /* The scheduler between a fake router and a fake model, through seeded schedules with tiny pools,
- * windows, late and lost rows, pauses, cancels and two steps in flight. */
+ * prompts that share starts, windows, late and lost rows, pauses, cancels and two steps in flight.
+ */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -44,7 +45,7 @@ struct request {
     enum fault fault;
     uint64_t submit_at, fault_at;
     bool submitted, paused, cancelled, ended;
-    uint32_t answer[FAKE_MAX_LEN], answer_len, next_index;
+    uint32_t answer[FAKE_MAX_LEN], answer_len, next_index, may_reuse;
     Pb__Finish finish;
     struct transfer transfers[DRAFT_MAX_SPANS];
 };
@@ -52,6 +53,7 @@ struct request {
 /* What the schedules really reached. */
 static struct {
     uint64_t preemptions, rows_asked_again, overlapped_steps, tokens_on_device, resumed, cancelled;
+    uint64_t hits, page_loads, slot_loads, skipped;
     uint64_t finishes[PB__FINISH__FINISH_NOT_FINITE + 1];
 } seen;
 
@@ -104,6 +106,8 @@ static void on_output(void *context, const struct seq_id *id, const Pb__Output *
         assert_int_equal(r->fault, POISONED);
     } else {
         assert_true(output->has_token && r->fault != POISONED);
+        seen.hits += output->cached_tokens > 0;
+        assert_true(output->cached_tokens <= r->may_reuse);
         assert_int_equal(output->index, r->next_index++);
         assert_int_equal(output->token, r->answer[output->index]);
         assert_int_equal(output->finish, r->next_index == r->answer_len ? r->finish : 0);
@@ -138,7 +142,7 @@ static void work_out_answer(struct request *r, const struct runner_info *info) {
     const struct draft *d = &r->draft;
     struct fake_oracle oracle = {0};
     for (uint32_t i = 0; i < d->submit.prompt_len; i++)
-        fake_oracle_read(&oracle, &info->kv, prompt_input(d, i));
+        fake_oracle_read(&oracle, info, prompt_input(d, i));
     while (!r->finish) {
         struct token_bias biases[2 * DRAFT_MAX_IDS];
         uint32_t n = 0;
@@ -148,7 +152,7 @@ static void work_out_answer(struct request *r, const struct runner_info *info) {
             biases[n++] = (struct token_bias){(int32_t)d->stop_tokens[i], -INFINITY};
         uint32_t token = (uint32_t)fake_choose(oracle.memory, d->sampling.seed, biases, n);
         r->answer[r->answer_len++] = token;
-        fake_oracle_read(&oracle, &info->kv, token);
+        fake_oracle_read(&oracle, info, token);
         if (r->answer_len == d->submit.max_tokens || oracle.n == info->max_model_len)
             r->finish = PB__FINISH__FINISH_LENGTH;
         for (size_t i = 0; i < d->submit.n_stop_tokens; i++)
@@ -175,6 +179,34 @@ static void invent_prompt(struct world *w, struct draft *d, uint32_t index) {
     }
 }
 
+/* Makes the prompt start like an earlier one, often to its end, and now and then with another
+ * picture in the same place or under another salt. */
+static void share_start(struct world *w, struct request *r, const struct draft *earlier) {
+    struct draft *d = &r->draft;
+    uint32_t len =
+        one_in(w, 2) ? earlier->submit.prompt_len : between(w, 1, earlier->submit.prompt_len);
+    uint32_t more = between(w, 0, 20);
+    d->submit.n_tokens = d->submit.prompt_len = MIN(len + more, w->model.info.max_model_len - 1);
+    memcpy(d->tokens, earlier->tokens, len * sizeof *d->tokens);
+    d->submit.n_spans = d->submit.n_marks = 0;
+    for (size_t i = 0;
+         i < earlier->submit.n_spans && earlier->spans[i].start + earlier->spans[i].rows <= len;
+         i++) {
+        draft_add_span(d, earlier->spans[i].start, earlier->spans[i].rows);
+        if (!one_in(w, 12))
+            d->contents[i][0] = earlier->contents[i][0];
+        if (one_in(w, 30))
+            d->spans[i].content.len = 0;
+    }
+    for (size_t i = 0; i < earlier->submit.n_marks && earlier->marks[i] <= len; i++)
+        d->marks[d->submit.n_marks++] = earlier->marks[i];
+    if (one_in(w, 8)) {
+        d->submit.cache_salt =
+            (ProtobufCBinaryData){sizeof d->sampling.seed, (uint8_t *)&d->sampling.seed};
+        r->may_reuse = 0;
+    }
+}
+
 static void invent_settings(struct world *w, struct draft *d) {
     d->submit.n_stop_tokens = between(w, 0, DRAFT_MAX_IDS);
     d->sampling.n_bias_tokens = d->sampling.n_bias_values = between(w, 0, DRAFT_MAX_IDS);
@@ -184,6 +216,7 @@ static void invent_settings(struct world *w, struct draft *d) {
         d->bias_values[i] = (rng_unit(rng_next(&w->rng)) - 0.5F) / 8;
     }
     d->submit.min_tokens = one_in(w, 2) ? 0 : between(w, 0, d->submit.max_tokens);
+    d->sampling.repetition_penalty = one_in(w, 2) ? 1 : 2;
     d->submit.logprobs = one_in(w, 3);
     d->submit.top_logprobs = d->submit.logprobs ? between(w, 0, MAX_TOP_LOGPROBS) : 0;
     d->submit.priority = one_in(w, 4) ? (int32_t)between(w, 0, 2) - 1 : 0;
@@ -193,6 +226,13 @@ static void invent_request(struct world *w, uint32_t index) {
     struct request *r = &w->requests[index];
     struct draft *d = &r->draft;
     invent_prompt(w, d, index);
+    for (uint32_t at = between(w, 1, 60);
+         at <= d->submit.prompt_len && d->submit.n_marks < DRAFT_MAX_IDS; at += between(w, 1, 40))
+        d->marks[d->submit.n_marks++] = at;
+    r->may_reuse = w->model.info.caching ? FAKE_MAX_LEN : 0;
+    const struct request *earlier = &w->requests[rng_below(&w->rng, index + 1)];
+    if (earlier != r && earlier->fault != POISONED && !one_in(w, 4))
+        share_start(w, r, &earlier->draft);
     invent_settings(w, d);
     r->link = (struct link *)&w->links[index % 2];
     r->fault = one_in(w, 2) ? NO_FAULT : (enum fault)rng_below(&w->rng, FAULT_KINDS);
@@ -200,7 +240,7 @@ static void invent_request(struct world *w, uint32_t index) {
         r->fault = PAUSES;
     if (r->fault == POISONED) {
         d->submit.n_spans = 0;
-        d->tokens[0] = FAKE_POISON;
+        d->tokens[d->submit.prompt_len - 1] = FAKE_POISON;
     }
     r->submit_at = w->now + 4 * some_time(w);
     r->fault_at = r->submit_at + 5 * some_time(w);
@@ -219,12 +259,15 @@ static void invent_world(struct world *w) {
     info->max_model_len = between(w, 2, FAKE_MAX_LEN);
     info->max_seqs = between(w, 1, FAKE_MAX_SEQS);
     info->max_batched_tokens = between(w, 1, one_in(w, 2) ? 8 : 100);
+    info->recurrent = one_in(w, 2);
+    info->caching = !one_in(w, 4);
+    info->n_snapshots = info->recurrent && info->caching ? between(w, 0, FAKE_MAX_SNAPSHOTS) : 0;
     info->kv.n_groups = between(w, 1, 3);
     for (uint32_t g = 0; g < info->kv.n_groups; g++)
         info->kv.window[g] = one_in(w, 2) ? 0 : between(w, 1, 50);
     /* At times so few that one long sequence fits only in chunks of one token. */
     info->kv_pages = (uint32_t)kv_plan_pages(&info->kv, info->max_model_len, 1);
-    info->kv_pages += one_in(w, 3) ? 0 : between(w, 0, 20);
+    info->kv_pages += one_in(w, 3) ? 0 : between(w, 0, one_in(w, 2) ? 20 : 150);
 
     struct sched_config config = {.model = *info, .stall_ns = STALL_NS};
     config.row_bytes = sizeof(float) * FAKE_HIDDEN * between(w, 0, one_in(w, 2) ? 30 : 500);
@@ -305,6 +348,13 @@ static void launch(struct world *w, const struct step *step) {
     assert_true(in_flight < STEPS_IN_FLIGHT);
     seen.overlapped_steps += in_flight;
     seen.tokens_on_device += step->seqs[0].tokens == NULL;
+    seen.page_loads += step->page_loads.n;
+    seen.slot_loads += step->slot_loads.n;
+    uint32_t skipped = 0;
+    for (uint32_t i = 0; i < step->n_seqs; i++)
+        skipped += step->seqs[i].skipped ? step->seqs[i].n_past : 0;
+    assert_true(skipped <= w->model.info.max_model_len);
+    seen.skipped += skipped > 0;
     uint64_t start = in_flight ? w->done_at[w->n_committed % STEPS_IN_FLIGHT] : w->now;
     uint64_t place = w->n_launched++ % STEPS_IN_FLIGHT;
     fake_model_run(&w->model, step, w->results[place]);
@@ -332,19 +382,27 @@ static void check_rows(const struct sched *s, const struct seq *user) {
 }
 
 static void check_accounts(const struct sched *s) {
-    uint64_t pages = s->kv.pages.n_free, slots = s->kv.slots.n_free;
+    uint64_t pages = s->kv.pages.n_free, slots = s->kv.slots.n_free, named = 0;
+    bool held[FAKE_MAX_PAGES] = {0};
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
         const struct seq *seq = s->seqs[rank];
         slots += seq->kv.resident;
         for (uint32_t g = 0; g < s->kv.layout.n_groups; g++) {
             uint32_t owned = seq->kv.end - seq->kv.first[g], window = s->kv.layout.window[g];
             assert_true(!window || owned <= CEIL_DIV(window, KV_PAGE_TOKENS) + 1);
-            pages += owned;
+            for (uint32_t p = seq->kv.first[g]; p < seq->kv.end; p++)
+                held[seq->kv.lists[g][p]] = true;
+            if (g < seq->kv.n_sources)
+                held[seq->kv.sources[g]] = true;
+            named += owned;
         }
         if (rank == 0 || seq->id.link != s->seqs[rank - 1]->id.link)
             check_rows(s, seq);
     }
+    for (uint32_t page = 0; page < s->kv.pages.size; page++)
+        pages += held[page];
     assert_int_equal(pages, s->kv.pages.size);
+    assert_true(named <= UINT64_C(2) * s->kv.pages.size); /* which sizes the step's tables */
     assert_int_equal(slots, s->kv.slots.size);
 }
 
@@ -382,6 +440,7 @@ static void every_request_ends_once_with_its_own_tokens(void **state) {
             assert_true(w->requests[i].ended || w->requests[i].cancelled);
         Pb__Load load = sched_load(w->sched);
         assert_int_equal(load.running + load.waiting + load.kv_pages_used, 0);
+        assert_int_equal(w->sched->kv.snapshots.n_free, w->model.info.n_snapshots);
         assert_int_equal(load.steps, w->n_launched);
         seen.preemptions += load.preemptions;
         sched_free(w->sched);
@@ -393,6 +452,10 @@ static void every_request_ends_once_with_its_own_tokens(void **state) {
                                seen.tokens_on_device,
                                seen.resumed,
                                seen.cancelled,
+                               seen.hits,
+                               seen.page_loads,
+                               seen.slot_loads,
+                               seen.skipped,
                                seen.finishes[PB__FINISH__FINISH_STOP],
                                seen.finishes[PB__FINISH__FINISH_LENGTH],
                                seen.finishes[PB__FINISH__FINISH_REFUSED],
