@@ -16,6 +16,7 @@ struct batch {
     uint64_t id, sent_at;
     struct member *encoder;
     uint32_t n_tiles, n_done, n_sources;
+    uint32_t n_wanted; /* neither done nor removed */
     uint64_t patches, bytes;
     bool large;
     uint32_t rows_done; /* of the tile that is coming */
@@ -110,10 +111,18 @@ void batcher_add(struct batcher *b, struct tile *tile, uint64_t now) {
 }
 
 void batcher_remove(struct batcher *b, struct tile *tile) {
-    if (tile->batch)
-        tile->batch->tiles[tile->place] = NULL;
-    else
+    struct batch *batch = tile->batch;
+    if (!batch) {
         dequeue(b, tile);
+        return;
+    }
+    batch->tiles[tile->place] = NULL;
+    if (--batch->n_wanted)
+        return;
+    Pb__CancelBatch body = PB__CANCEL_BATCH__INIT;
+    body.batch = batch->id;
+    b->config->actions.send(batch->encoder->link,
+                            LINK_MESSAGE_OF(CANCEL_BATCH, cancel_batch, &body));
 }
 
 static bool is_large(const struct tile *tile, const struct member *encoder) {
@@ -151,6 +160,7 @@ static bool take_tiles(struct batcher *b, struct batch *batch, struct tile_sourc
         batch->large = is_large(tile, batch->encoder);
         batch->rows[batch->n_tiles] = tile->rows;
         batch->tiles[batch->n_tiles++] = tile;
+        batch->n_wanted++;
         batch->patches += tile->patches;
         batch->bytes += image_bytes(tile->image.size);
         source->patches_this_turn += tile->patches;
@@ -339,6 +349,7 @@ static void finish_tile(struct batcher *b, struct batch *batch, uint64_t now) {
     if (tile) {
         struct job_report *report = tile->source->job->report;
         report->encode_ns = MAX(report->encode_ns, took);
+        batch->n_wanted--;
         if (tile->doubtful)
             acquit(b, tile);
     }
@@ -378,7 +389,7 @@ void batcher_refused(struct batcher *b, struct member *encoder, const Pb__Encode
     struct batch *batch = find_batch(b, encoder, refusal->batch);
     struct error fault;
     error_set(&fault, ST_INVALID, "the encoder refused a picture: %s", refusal->reason);
-    if (refusal->refused)
+    if (batch && batch->n_wanted && refusal->refused)
         pool_rest(encoder, now);
     if (batch)
         take_back(b, batch, refusal->refused ? NULL : &fault, now);

@@ -58,7 +58,7 @@ void batcher_init(struct batcher *b, const struct dispatch_config *config, struc
 void batcher_free(struct batcher *b);
 
 void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
-/* For a tile that is queued or in a batch. */
+/* For a tile that is queued or in a batch. A batch with none left is cancelled. */
 void batcher_remove(struct batcher *b, struct tile *tile);
 void batcher_set_priority(struct batcher *b, struct tile_source *source, int32_t priority);
 /* Sends batches until no tile waits or no encoder has a slot. */

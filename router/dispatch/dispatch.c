@@ -187,6 +187,12 @@ static bool on_token(struct dispatch *d, struct job *job, const Pb__Output *outp
            job_generated(job) < job->spec.settings->max_tokens;
 }
 
+static enum status status_of(const struct job *job, Pb__Finish finish) {
+    if (finish == PB__FINISH__FINISH_NOT_FINITE) /* a client's own rows can overflow the model */
+        return job->spec.given ? ST_INVALID : ST_INTERNAL;
+    return finish == PB__FINISH__FINISH_INVALID ? ST_INVALID : ST_UNAVAILABLE;
+}
+
 static void on_output(struct dispatch *d, struct member *worker, const Pb__Output *output,
                       uint64_t now) {
     struct job *job = find(d, worker, output->key);
@@ -206,8 +212,7 @@ static void on_output(struct dispatch *d, struct member *worker, const Pb__Outpu
     } else if (output->finish == PB__FINISH__FINISH_REFUSED) {
         on_refusal(d, job, worker, output->reason, now);
     } else if (output->finish != PB__FINISH__FINISH_NONE) {
-        error_set(&why, output->finish == PB__FINISH__FINISH_INVALID ? ST_INVALID : ST_UNAVAILABLE,
-                  "%s", output->reason);
+        error_set(&why, status_of(job, output->finish), "%s", output->reason);
         end(d, job, &why);
     }
 }

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -29,6 +30,7 @@ ENDLESS = {
     "top_logprobs": 20,
     "stream": True,
 }
+SHORTER = ENDLESS | {"max_tokens": 800, "return_token_ids": True}
 
 
 def ask(task: Task, **fields: object) -> dict[str, Any]:
@@ -109,6 +111,28 @@ def send_unread(client: Client, body: Mapping[str, object], path: str = CHAT) ->
     connection.connect((client.host, client.port))
     data = json.dumps(body).encode()
     connection.sendall(request_head(path, len(data)) + data)
+    return connection
+
+
+def read_events(connection: socket.socket) -> list[Any]:
+    with connection, http.client.HTTPResponse(connection) as response:
+        response.begin()
+        assert response.status == 200
+        *events, done = response.read().removesuffix(b"\n\n").split(b"\n\n")
+    assert done == b"data: [DONE]"
+    return [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+
+def assert_whole(events: list[Any]) -> None:
+    choices = [event["choices"][0] for event in events]
+    assert "".join(choice["delta"]["content"] for choice in choices).startswith(COUNT.answer)
+    assert sum(len(choice["token_ids"]) for choice in choices) == SHORTER["max_tokens"]
+
+
+def stalled(router: Client, body: Mapping[str, object] = SHORTER) -> socket.socket:
+    """A stream that has begun, and is held because nobody reads it."""
+    connection = send_unread(router, body)
+    wait_for(router, num_requests_paused=1)
     return connection
 
 

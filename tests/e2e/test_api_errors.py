@@ -17,6 +17,7 @@ from api_tools import (
     answer,
     ask,
     assert_refused,
+    multipart,
     request_head,
     text_of,
     wait_until_idle,
@@ -160,6 +161,7 @@ CASES = {
     "generate audio": ("/generate", {"text": "x", "output_modalities": "audio"}, 400, "audio"),
     "generate order": ("/generate", {"text": "x", "input_modalities": "image"}, 400, "names 1"),
     "generate embeds": ("/generate", {"text": "x", "embeds": "AAAA"}, 400, "embeds: too short"),
+    "generate stream": ("/generate", {"text": "x", "stream": False}, 400, "is streaming"),
     "generate misplaced": ("/generate", {"text": "x", "seed": 1}, 400, "seed belongs in"),
     "generate files": ("/generate", {"text": "x", "files": ["a"]}, 400, "go in images"),
     "message images": (CHAT, {"messages": [{"role": "user", "images": ["a"]}]}, 400, "[0].images"),
@@ -219,3 +221,17 @@ def test_the_api_key(cluster, key):
         assert_refused(stranger.get(path), 401, "API key")
     for path in ("/live", "/health", "/metrics"):
         assert stranger.get(path).status == 200
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("files", b"", "image 1"),
+        ("n", "3", "n is not supported"),
+        ("min_tokens", "3", "belongs in model_kwargs"),
+        ("Streaming", "false", "the field is streaming"),
+    ],
+)
+def test_a_form_field_is_not_dropped_in_silence(cluster, name, value, words):
+    reply = cluster.post("/generate", *multipart(("text", "x"), (name, value)))
+    assert_refused(reply, 400, words)

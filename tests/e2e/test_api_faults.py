@@ -1,7 +1,6 @@
 """Clients that leave or dawdle, members that are lost, overload and shutdown."""
 
 import contextlib
-import http.client
 import json
 import random
 import socket
@@ -14,48 +13,28 @@ from api_tools import (
     COUNT,
     ENDLESS,
     LOOK,
+    SHORTER,
     Router,
     answer,
     ask,
     assert_refused,
+    assert_whole,
     frozen,
+    read_events,
     request_head,
     send_unread,
+    stalled,
     wait_for,
     wait_until_idle,
 )
 from cluster import FIXTURES, PATIENCE, run, wait_until
 from colour_task import Picture, Task, random_task
 
-SHORTER = ENDLESS | {"max_tokens": 800, "return_token_ids": True}
-
 
 @pytest.fixture(scope="module")
 def shared():
     with Router() as router:
         yield router, router.add("encoder"), router.add("worker")
-
-
-def read_events(connection):
-    with connection, http.client.HTTPResponse(connection) as response:
-        response.begin()
-        assert response.status == 200
-        *events, done = response.read().removesuffix(b"\n\n").split(b"\n\n")
-    assert done == b"data: [DONE]"
-    return [json.loads(event.removeprefix(b"data: ")) for event in events]
-
-
-def assert_whole(events):
-    choices = [event["choices"][0] for event in events]
-    assert "".join(choice["delta"]["content"] for choice in choices).startswith(COUNT.answer)
-    assert sum(len(choice["token_ids"]) for choice in choices) == SHORTER["max_tokens"]
-
-
-def stalled(router, body=SHORTER):
-    """A stream that has begun, and is held because nobody reads it."""
-    connection = send_unread(router, body)
-    wait_for(router, num_requests_paused=1)
-    return connection
 
 
 def aborted(router):
@@ -68,6 +47,11 @@ def test_a_slow_reader_holds_up_only_itself(shared):
     assert answer(router, COUNT) == COUNT.answer
     assert router.members("worker")[0]["running"] == 1
     assert_whole(read_events(connection))
+
+
+def test_a_chat_too_long_to_render_is_named_as_too_long(shared):
+    reply = shared[0].post(CHAT, {"messages": [{"role": "user", "content": "x" * 2_000_000}]})
+    assert_refused(reply, 400, "maximum context length", "chat template")
 
 
 def test_leaving_in_mid_stream(shared):

@@ -103,6 +103,27 @@ static void test_a_full_encoder_is_asked_again_later(void **state) {
     finish(w);
 }
 
+static void test_a_batch_is_cancelled_when_its_last_client_leaves(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 4);
+    struct client *first = world_submit(w, 1, 2, 1), *second = world_submit(w, 1, 2, 1);
+    world_part(encoder);
+    world_finish_cuts(w);
+    encoder = world_add_encoder(w, 4);
+    world_encode_tile(encoder);
+    dispatch_cancel(w->dispatch, second->job, w->now);
+    assert_false(encoder->batches[0].cancelled);
+    dispatch_cancel(w->dispatch, first->job, w->now);
+    assert_true(encoder->batches[0].cancelled);
+    world_refuse_batch(encoder, true);
+    struct client *next = world_submit(w, 1, 1, 1);
+    world_settle(w); /* with no time for a rest */
+    world_expect_answer(next);
+    world_free(w);
+}
+
 static void test_only_time_in_a_queue_is_bounded(void **state) {
     (void)state;
     struct world *w = world_new(SHARING);
@@ -253,6 +274,7 @@ int main(void) {
         cmocka_unit_test(test_tiles_wait_a_while_for_a_much_faster_encoder),
         cmocka_unit_test(test_priority_orders_cuts_and_tiles),
         cmocka_unit_test(test_a_full_encoder_is_asked_again_later),
+        cmocka_unit_test(test_a_batch_is_cancelled_when_its_last_client_leaves),
         cmocka_unit_test(test_only_time_in_a_queue_is_bounded),
         cmocka_unit_test(test_rows_go_out_a_few_megabytes_a_turn),
         cmocka_unit_test(test_drains_are_never_held_against_a_request),

@@ -177,6 +177,12 @@ static void test_refusals(void **state) {
     assert_ptr_equal(begun->worker, second);
     world_give_back(begun, PB__FINISH__FINISH_INVALID);
     world_expect_failure(begun, ST_INVALID, "as the test says");
+    w->kind = JOB_GIVEN_ROWS;
+    for (uint32_t n_given = 0; n_given < 2; n_given++) {
+        struct client *c = world_submit(w, n_given, 1, 1);
+        world_give_back(c, PB__FINISH__FINISH_NOT_FINITE);
+        world_expect_failure(c, n_given ? ST_INVALID : ST_INTERNAL, "as the test says");
+    }
     world_free(w);
 }
 

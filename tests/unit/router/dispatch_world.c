@@ -87,7 +87,7 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     batch->id = message->batch;
     batch->n_tiles = message->n_tiles;
     batch->n_done = batch->rows_done = 0;
-    batch->large = false;
+    batch->large = batch->cancelled = false;
     for (size_t i = 0; i < message->n_tiles; i++) {
         batch->tiles[i].client = message->tiles[i]->pixels.data[0];
         batch->tiles[i].span = message->tiles[i]->pixels.data[1];
@@ -102,6 +102,13 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     }
 }
 
+static void take_cancel(struct peer *encoder, uint64_t id) {
+    struct peer_batch *batch = &encoder->batches[encoder->batches[0].id != id];
+    assert_int_equal(batch->id, id);
+    assert_false(batch->cancelled);
+    batch->cancelled = true;
+}
+
 static void on_send(void *link, const Pb__Message *message) {
     struct peer *peer = link;
     assert_non_null(peer->member);
@@ -111,6 +118,10 @@ static void on_send(void *link, const Pb__Message *message) {
     if (message->body_case == PB__MESSAGE__BODY_HOLD ||
         message->body_case == PB__MESSAGE__BODY_DRAIN)
         return;
+    if (message->body_case == PB__MESSAGE__BODY_CANCEL_BATCH) {
+        take_cancel(peer, message->cancel_batch->batch);
+        return;
+    }
     assert_int_equal(peer->is_encoder, message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH);
     if (message->body_case == PB__MESSAGE__BODY_ENCODE_BATCH)
         take_batch(peer, message->encode_batch);

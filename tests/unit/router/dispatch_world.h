@@ -49,7 +49,7 @@ struct client {
 struct peer_batch {
     uint64_t id;
     uint32_t n_tiles, n_done, rows_done;
-    bool large;
+    bool large, cancelled;
     struct {
         uint8_t client, span;
     } tiles[WORLD_SPANS];
