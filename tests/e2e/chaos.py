@@ -140,8 +140,13 @@ class Chaos:
         """Past the heartbeat timeout. It wakes with work that has moved on, and must join again."""
         member.popen.send_signal(signal.SIGSTOP)
         yield from self._becomes(member, "gone")
-        member.popen.send_signal(signal.SIGCONT)
-        yield from self._becomes(member, "ready")
+        if {"--tp", "--tensor-parallel-size"} & set(member.flags):
+            # Its other ranks give up on it, which ends the group.
+            yield from until(lambda: " ERROR " in member.log, "another rank to notice")
+            yield from self._ends(member, signal.SIGCONT, 1)
+        else:
+            member.popen.send_signal(signal.SIGCONT)
+            yield from self._becomes(member, "ready")
 
     def _pause(self, member: Member) -> Steps:
         member.popen.send_signal(signal.SIGSTOP)

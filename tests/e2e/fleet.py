@@ -40,6 +40,7 @@ class Router(Node, Client):
 
 class Member(Node):
     role: str
+    flags: list[object]
 
 
 class Fleet:
@@ -86,7 +87,7 @@ class Fleet:
         if role == "worker":
             flags += ["--gpu-memory-utilization", 0.05, *self._worker_flags]
         member = Member(f"tessera-{role}", *self._common, *flags, env=self._env)
-        member.id, member.role = name, role
+        member.id, member.role, member.flags = name, role, flags
         self.members.append(member)
         return member
 
