@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from api_tools import CHAT, COLOUR, COUNT, LOOK, answer, ask, frozen, text_of
+from api_tools import CHAT, COLOUR, COUNT, ENDLESS, LOOK, answer, ask, frozen, text_of
 from cluster import DEVICE, FIXTURES, PATIENCE, Client, Process, device_flags, run, wait_until
 from next_release import Lane, Relay, field, fields
 
@@ -239,6 +239,23 @@ def test_drain_reaches_every_router_and_the_admin_port(stage: Stage) -> None:
     assert metrics["tessera_member_routers"] == 2 and metrics["tessera_member_ready"] == 1
     assert metrics["tessera_member_work_total"] > metrics["tessera_member_steps_total"] > 0
     assert "--admin-port: cannot listen" in refusal(routers[0].address, *flags)
+
+
+def test_a_stream_that_outlasts_the_drain_timeout_moves(stage: Stage) -> None:
+    router = stage.router()
+    encoder, leaving = stage.pools(router.address, "--drain-timeout", 0.1)
+    router.wait_for(encoder, leaving)
+    stream = router.stream(CHAT, ENDLESS | {"return_token_ids": True})
+    events = [next(stream)]
+    leaving.stop()
+    stage.member("worker", router.address)
+    events += stream
+    assert text_of(iter(events)).startswith(COUNT.answer)
+    tokens = [token for event in events for token in event["choices"][0].get("token_ids") or []]
+    assert len(tokens) == ENDLESS["max_tokens"]
+    metrics = router.metrics()
+    assert metrics["tessera_request_migrations_total"] == 1
+    assert metrics["tessera_members_lost_total"] == 0
 
 
 def test_a_member_is_live_while_it_loads(stage: Stage, tmp_path: Path) -> None:

@@ -514,7 +514,8 @@ static void a_silent_bulk_lane_closes_the_link(void **state) {
     struct mail *closed = NULL;
     start_router(w, 0.5);
     raw_join(w);
-    for (uint64_t end = clock_ns() + PATIENCE; !closed && clock_ns() < end;) {
+    for (uint64_t end = clock_ns() + PATIENCE; !closed;) {
+        assert_true(clock_ns() < end);
         wire_send(w->raw[LANE_CONTROL], &LINK_MESSAGE_OF(HEARTBEAT, heartbeat, &heartbeat)->base,
                   &w->err);
         closed = mailbox_take(w->at_router, clock_ns() + 20 * NS_PER_MS);
