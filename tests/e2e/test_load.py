@@ -308,5 +308,5 @@ def test_a_member_with_another_model_is_turned_away(plain):
     address = re.search(r"joined (ipc://\S+) as", plain.log)[1]
     done = run("tessera-worker", FIXTURES / "tiny-llama", "--device", "cpu", "--router", address)
     assert done.returncode == 1
-    assert "turned this member away" in done.stderr.splitlines()[-1]
+    assert "turned away by ipc:" in done.stderr.splitlines()[-1]
     check(plain, ONE_TILE)
