@@ -18,6 +18,7 @@ struct batch {
     uint32_t n_tiles, n_done, n_sources;
     uint32_t n_wanted; /* neither done nor removed */
     uint64_t patches, bytes;
+    int32_t priority; /* of its first tile */
     bool large;
     uint32_t rows_done; /* of the tile that is coming */
     uint32_t rows[MAX_BATCH_TILES];
@@ -155,6 +156,8 @@ static bool take_tiles(struct batcher *b, struct batch *batch, struct tile_sourc
         if (!fits(batch, tile))
             return false;
         dequeue(b, tile);
+        if (batch->n_tiles == 0)
+            batch->priority = source->priority;
         tile->batch = batch;
         tile->place = batch->n_tiles;
         batch->large = is_large(tile, batch->encoder);
@@ -207,7 +210,7 @@ static void send_batch(struct batcher *b, struct batch *batch) {
     }
     Pb__EncodeBatch body = PB__ENCODE_BATCH__INIT;
     body.batch = batch->id;
-    body.priority = batch->tiles[0]->source->priority;
+    body.priority = batch->priority;
     body.tiles = pointers;
     body.n_tiles = batch->n_tiles;
     body.trace_ids = trace_ids;

@@ -87,7 +87,7 @@ def test_poison_fails_and_nobody_beside_it_at_either_router():
             wait_until(lambda w=worker: w.popen.poll() or poison.done(), "a death")
             assert not poison.done() or death == 5
             assert worker.wait() == 3
-            worker = stage.start("worker", *flags)
+            worker = (stage.start if death < 5 else stage.add)("worker", *flags)
         assert_refused(poison.result(), 400, "3 workers in a row died", "alone")
         for reply in innocent:
             assert reply.result().json()["usage"]["completion_tokens"] == 300

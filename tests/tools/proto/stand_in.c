@@ -254,6 +254,7 @@ int main(int argc, char **argv) {
     TAILQ_INIT(&s.queue);
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = s.o.role == ENCODER ? PB__ROLE__ROLE_ENCODER : PB__ROLE__ROLE_WORKER;
+    hello.id = NULL;
     hello.device = "none";
     hello.fingerprint = (char *)s.o.fingerprint;
     hello.row_width = (uint32_t)s.o.row_width;
