@@ -30,12 +30,14 @@ def test_a_short_soak_passes(tmp_path):
     assert all(f" {kind}" in done.stdout for kind in soak.FAULTS)
 
 
-def test_a_soak_in_which_nothing_happens_fails(tmp_path):
+def test_a_soak_that_loses_and_preempts_nothing_fails(tmp_path):
     flags = "--duration 0 --requests 1 --concurrency 4 --routers 1 --hang-up-share 0"
     calm = "--faults add --interval 0.1 --kv-pages 4096 --heartbeat-timeout 600 --max-growth 1024"
     done = run_soak(tmp_path, f"{flags} {calm}")
-    reasons = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
-    assert reasons == [f"FAILED: it saw no {what}" for what in soak.EVIDENCE], done.stderr
+    reasons = {line for line in done.stdout.splitlines() if line.startswith("FAILED")}
+    # An encoder that makes room for a new one may leave just as tiles are on their way to it.
+    reasons.discard("FAILED: it saw no re-encoded tiles")
+    assert reasons == {"FAILED: it saw no mid-stream migrations", "FAILED: it saw no preemptions"}
     assert done.returncode == 1
 
 
@@ -57,6 +59,7 @@ GOOD = soak.Outcome(
         ("completed", 19999, "only 19999"),
         ("seconds", 1199, "in 1199 s"),
         ("hung_up", 0, "no hang-ups"),
+        ("counters", GOOD.counters | {"encoder_tiles_retried_total": 0}, "no re-encoded tiles"),
         ("memory", {"router": [8192 * second for second in range(1200)]}, "grew by 5.6 MiB"),
         ("files", {"router": (20, 30)}, "ended with 30"),
         ("problems", ["a gauge is 1"], "a gauge is 1"),
