@@ -16,7 +16,9 @@ struct batch {
     uint64_t id, sent_at;
     struct member *encoder;
     uint32_t n_tiles, n_done, n_sources;
+    uint32_t n_wanted; /* neither done nor removed */
     uint64_t patches, bytes;
+    int32_t priority; /* of its first tile */
     bool large;
     uint32_t rows_done; /* of the tile that is coming */
     uint32_t rows[MAX_BATCH_TILES];
@@ -110,10 +112,18 @@ void batcher_add(struct batcher *b, struct tile *tile, uint64_t now) {
 }
 
 void batcher_remove(struct batcher *b, struct tile *tile) {
-    if (tile->batch)
-        tile->batch->tiles[tile->place] = NULL;
-    else
+    struct batch *batch = tile->batch;
+    if (!batch) {
         dequeue(b, tile);
+        return;
+    }
+    batch->tiles[tile->place] = NULL;
+    if (--batch->n_wanted)
+        return;
+    Pb__CancelBatch body = PB__CANCEL_BATCH__INIT;
+    body.batch = batch->id;
+    b->config->actions.send(batch->encoder->link,
+                            LINK_MESSAGE_OF(CANCEL_BATCH, cancel_batch, &body));
 }
 
 void batcher_hand_over(struct batcher *b, struct tile *from, struct tile *to) {
@@ -160,11 +170,14 @@ static bool take_tiles(struct batcher *b, struct batch *batch, struct tile_sourc
         if (!fits(batch, tile))
             return false;
         dequeue(b, tile);
+        if (batch->n_tiles == 0)
+            batch->priority = source->priority;
         tile->batch = batch;
         tile->place = batch->n_tiles;
         batch->large = is_large(tile, batch->encoder);
         batch->rows[batch->n_tiles] = tile->rows;
         batch->tiles[batch->n_tiles++] = tile;
+        batch->n_wanted++;
         batch->patches += tile->patches;
         batch->bytes += image_bytes(tile->image.size);
         source->patches_this_turn += tile->patches;
@@ -211,7 +224,7 @@ static void send_batch(struct batcher *b, struct batch *batch) {
     }
     Pb__EncodeBatch body = PB__ENCODE_BATCH__INIT;
     body.batch = batch->id;
-    body.priority = batch->tiles[0]->source->priority;
+    body.priority = batch->priority;
     body.tiles = pointers;
     body.n_tiles = batch->n_tiles;
     body.trace_ids = trace_ids;
@@ -353,6 +366,7 @@ static void finish_tile(struct batcher *b, struct batch *batch, uint64_t now) {
     if (tile) {
         struct job_report *report = tile->source->job->report;
         report->encode_ns = MAX(report->encode_ns, took);
+        batch->n_wanted--;
         if (tile->doubtful)
             acquit(b, tile);
     }
@@ -392,7 +406,7 @@ void batcher_refused(struct batcher *b, struct member *encoder, const Pb__Encode
     struct batch *batch = find_batch(b, encoder, refusal->batch);
     struct error fault;
     error_set(&fault, ST_INVALID, "the encoder refused a picture: %s", refusal->reason);
-    if (refusal->refused)
+    if (batch && batch->n_wanted && refusal->refused)
         pool_rest(encoder, now);
     if (batch)
         take_back(b, batch, refusal->refused ? NULL : &fault, now);

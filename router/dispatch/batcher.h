@@ -58,7 +58,7 @@ void batcher_init(struct batcher *b, const struct dispatch_config *config, struc
 void batcher_free(struct batcher *b);
 
 void batcher_add(struct batcher *b, struct tile *tile, uint64_t now);
-/* For a tile that is queued or in a batch. */
+/* For a tile that is queued or in a batch. A batch with none left is cancelled. */
 void batcher_remove(struct batcher *b, struct tile *tile);
 /* Puts another request's identical tile in the place of one that is queued or in a batch, and gives
  * it the pixels. */
