@@ -95,6 +95,7 @@ static void attend(struct fake_model *m, const struct step_seq *seq) {
             uint32_t to = seq->snapshots[saved++].slot;
             assert_in_range(to, m->info.max_seqs, m->info.max_seqs + m->info.n_snapshots - 1);
             m->slots[to] = *slot;
+            m->slots[to].poisoned = false; /* poison ends a prompt, so no other has read it */
         }
     }
     assert_int_equal(saved, seq->n_snapshots);
