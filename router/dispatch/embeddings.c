@@ -8,14 +8,14 @@
 #include "lib/base/mem.h"
 #include "router/cache/memo.h"
 
-enum { MOST_SPANS = 1 << 16 }; /* remembered, in about 10 MiB */
+enum { FEWEST_SPANS = 256, MOST_SPANS = 1 << 16 }; /* remembered, in up to 10 MiB */
 
 static int compare(const void *a, const void *b) {
     return memcmp(a, b, sizeof(struct digest));
 }
 
 void embeddings_init(struct embeddings *c, uint64_t capacity) {
-    size_t spans = MIN(MOST_SPANS, capacity / EMBEDDING_OVERHEAD_BYTES + 1);
+    size_t spans = MIN(MOST_SPANS, capacity / EMBEDDING_OVERHEAD_BYTES + FEWEST_SPANS);
     *c = (struct embeddings){.capacity = capacity,
                              .keys = memo_new(sizeof(struct digest), sizeof(struct digest), spans)};
     TAILQ_INIT(&c->idle);

@@ -382,7 +382,7 @@ bool supply_owes_rows(const struct feed *feed) {
     return false;
 }
 
-/* A cut makes the picture's missing tiles from the first that is needed, since a worker reads in
+/* A cut makes the picture's missing tiles from the first that is wanted, since a worker reads in
  * order and will want the rest next. */
 static uint32_t end_of_cut(const struct feed *feed) {
     const struct prompt *prompt = feed->prompt;

@@ -8,7 +8,7 @@
 
 enum stage {
     STAGE_PLAN,       /* a request, from its last byte to its token ids */
-    STAGE_PREPROCESS, /* a picture, from being planned or asked for again to its tiles */
+    STAGE_PREPROCESS, /* a picture, from being asked for to its tiles */
     STAGE_TILE_QUEUE, /* a tile */
     STAGE_ENCODE,     /* a batch */
     STAGE_WORKER_QUEUE,

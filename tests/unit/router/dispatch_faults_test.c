@@ -53,7 +53,7 @@ static void test_tiles_wait_a_while_for_a_much_faster_encoder(void **state) {
     report(fast, (Pb__Load){0});
     report(slow, (Pb__Load){.done = TILE_PATCHES, .busy_us = 1000000});
     report(fast, (Pb__Load){.done = TILE_PATCHES, .busy_us = 1000});
-    world_submit(w, 1, 4, 1);
+    world_submit_wanted(w, 1, 4, 1);
     world_finish_cuts(w);
     assert_int_equal(fast->n_batches, 2);
     assert_int_equal(slow->n_batches, 0);
@@ -74,13 +74,12 @@ static void test_priority_orders_cuts_and_tiles(void **state) {
     for (int i = 0; i < 6; i++)
         world_finish_cut(w, 0, true);
     w->priority = 0;
-    struct client *urgent = world_submit(w, 3, 4, 1);
+    struct client *urgent = world_submit_wanted(w, 3, 4, 1);
     for (int i = 0; i < 3; i++) {
         world_finish_cut(w, 0, true);
         assert_ptr_equal(w->cuts[0].client, urgent);
     }
     world_finish_cuts(w);
-    world_ask(urgent, 12);
     while (!world_generate(urgent))
         assert_true(world_encode_tile(encoder));
     assert_int_equal(w->metrics.encoder_tiles, WORLD_BATCHES * 4 + 12);
@@ -92,7 +91,7 @@ static void test_a_full_encoder_is_asked_again_later(void **state) {
     struct world *w = world_new(SHARING);
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
-    struct client *c = world_submit(w, 1, 1, 1);
+    struct client *c = world_submit_wanted(w, 1, 1, 1);
     world_finish_cuts(w);
     for (int i = 0; i < 20; i++) {
         assert_true(world_refuse_batch(encoder, true));
@@ -108,7 +107,8 @@ static void test_a_batch_is_cancelled_when_its_last_client_leaves(void **state) 
     struct world *w = world_new(SHARING);
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
-    struct client *first = world_submit(w, 1, 2, 1), *second = world_submit(w, 1, 2, 1);
+    struct client *first = world_submit_wanted(w, 1, 2, 1),
+                  *second = world_submit_wanted(w, 1, 2, 1);
     world_part(encoder);
     world_finish_cuts(w);
     encoder = world_add_encoder(w, 4);
@@ -156,11 +156,10 @@ static void test_rows_go_out_a_few_megabytes_a_turn(void **state) {
         w->kind = kind;
         world_add_worker(w);
         struct peer *encoder = world_add_encoder(w, 4);
-        struct client *c = world_submit(w, 1, 2, 1);
+        struct client *c = world_submit_wanted(w, 1, 2, 1);
         world_finish_cuts(w);
         while (world_encode_tile(encoder))
             continue;
-        world_ask(c, 2);
         assert_true(dispatch_send_rows(w->dispatch));
         assert_int_equal(c->n_pieces, 4);
         assert_false(dispatch_send_rows(w->dispatch));
@@ -173,7 +172,7 @@ static void test_drains_are_never_held_against_a_request(void **state) {
     (void)state;
     struct world *w = world_new(SHARING);
     struct peer *worker = world_add_worker(w), *encoder = world_add_encoder(w, 4);
-    struct client *c = world_submit(w, 1, 1, 1);
+    struct client *c = world_submit_wanted(w, 1, 1, 1);
     world_finish_cuts(w);
     for (int i = 0; i < 20; i++) {
         world_drain(worker);
@@ -253,7 +252,8 @@ static void test_poison_fails_after_five_deaths_and_alone(void **state) {
         struct world *w = world_new(SHARING);
         world_add_worker(w);
         world_add_encoder(w, 16);
-        struct client *poison = world_submit(w, 1, 2, 20), *other = world_submit(w, 1, 2, 20);
+        struct client *poison = world_submit_wanted(w, 1, 2, 20),
+                      *other = world_submit_wanted(w, 1, 2, 20);
         poison->kills_encoders = of_encoders;
         poison->kills_at_token = of_encoders ? 0 : 12;
         for (int i = 0; i < DEATHS_TO_SUSPECT + DEATHS_TO_FAIL; i++) {

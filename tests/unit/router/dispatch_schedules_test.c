@@ -7,6 +7,7 @@
 #include <cmocka.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/macros.h"
 #include "tests/unit/router/dispatch_world.h"
 
 enum { SCHEDULES = 14000, EVENTS = 500, MOST_TILES = 5 };
@@ -15,14 +16,15 @@ struct run {
     struct world *w;
     struct rng rng;
     bool faulty;
-    bool excused[WORLD_CLIENTS];      /* from giving a whole answer */
+    uint32_t sharing;            /* the percentage of pictures that come from a few common files */
+    bool excused[WORLD_CLIENTS]; /* from giving a whole answer */
     bool may_be_wrong[WORLD_CLIENTS]; /* its picture would not cut, or its batch was found wrong */
     bool may_be_busy[WORLD_CLIENTS];  /* a worker was full before its first token */
     uint32_t trials_killed[2];        /* by chance, at workers and at encoders */
 };
 
 struct seen {
-    uint64_t answers, migrations, remade, isolations, verdicts, schedules;
+    uint64_t answers, migrations, remade, isolations, verdicts, schedules, hits, shared_verdicts;
 };
 
 static bool chance(struct run *r, uint32_t percent) {
@@ -49,7 +51,7 @@ static void kill_peer(struct run *r, struct peer *peer) {
 static void refuse_batch(struct run *r, struct peer *encoder) {
     bool only_full = chance(r, 70);
     if (!only_full && encoder->n_batches)
-        r->may_be_wrong[encoder->batches[0].tiles[0].client] = true;
+        r->may_be_wrong[encoder->batches[0].sender] = true;
     world_refuse_batch(encoder, only_full);
 }
 
@@ -105,18 +107,33 @@ static void client_event(struct run *r, struct client *c) {
     }
 }
 
+/* Returns whether one of them is poison. */
+static bool choose_files(struct run *r, uint32_t n_pictures) {
+    bool poison = false;
+    for (uint32_t p = 0; p < n_pictures; p++) {
+        uint32_t file = r->faulty && chance(r, 4) ? POISON_FILE : 1 + rng_below(&r->rng, 4);
+        r->w->files[p] = chance(r, r->sharing) ? file : 0;
+        poison |= r->w->files[p] == POISON_FILE;
+    }
+    return poison && r->w->kind != JOB_GIVEN_ROWS;
+}
+
 static void submit(struct run *r) {
     r->w->kind = chance(r, 75) ? JOB_PICTURES : chance(r, 50) ? JOB_ENCODE_ONLY : JOB_GIVEN_ROWS;
     r->w->tile_patches = chance(r, 15) ? LARGE_TILE_PATCHES : TILE_PATCHES;
     r->w->priority = (int32_t)rng_below(&r->rng, 3) - 1;
-    struct client *c = world_submit(r->w, rng_below(&r->rng, 4), 1 + rng_below(&r->rng, MOST_TILES),
+    r->w->conversation = rng_below(&r->rng, 4);
+    uint32_t n_pictures = rng_below(&r->rng, 4);
+    bool poison = choose_files(r, n_pictures);
+    struct client *c = world_submit(r->w, n_pictures, 1 + rng_below(&r->rng, MOST_TILES),
                                     1 + rng_below(&r->rng, 14));
     c->stop_after = chance(r, 20) ? 1 + rng_below(&r->rng, c->settings.max_tokens) : 0;
     r->excused[c->number] = c->failure.code == ST_UNAVAILABLE && r->faulty;
-    if (!r->faulty || c->stop_after || chance(r, 92))
+    c->kills_encoders = poison;
+    if (!r->faulty || poison || c->stop_after || chance(r, 92))
         return;
     if (c->kind == JOB_ENCODE_ONLY || (c->prompt.n_pictures && chance(r, 50)))
-        c->kills_encoders = true;
+        c->kills_encoders = !r->w->files[n_pictures - 1];
     else
         c->kills_at_token = 1 + rng_below(&r->rng, c->settings.max_tokens);
 }
@@ -157,6 +174,7 @@ static void event(struct run *r) {
     struct gauges g = world_gauges(w);
     assert_true(g.pixel_bytes <= w->config.pixel_memory);
     assert_true(g.embedding_bytes <= w->config.embedding_memory);
+    assert_true(g.embedding_cache_bytes <= w->config.embedding_cache_bytes);
 }
 
 static bool is_whole(const struct client *c) {
@@ -221,10 +239,12 @@ static void check(const struct run *r, struct seen *seen) {
                      c->n_tokens, c->job ? "and is stuck" : c->failure.text);
         seen->answers += is_whole(c);
         seen->verdicts += was_convicted(c);
+        seen->shared_verdicts += was_convicted(c) && c->kills_encoders && r->sharing == 100;
         seen->remade += c->n_cuts > c->prompt.n_pictures;
     }
     for (const struct peer *peer = w->peers; peer < w->peers + w->n_peers; peer++)
         assert_false(peer->member && peer->held);
+    seen->hits += w->metrics.embedding_hits;
     seen->schedules += r->faulty;
     seen->migrations += w->metrics.stream_migrations;
     seen->isolations += w->metrics.workers.isolations + w->metrics.encoders.isolations;
@@ -240,6 +260,11 @@ static void test_every_job_ends_once_and_nothing_is_left(void **state) {
         config.pixel_memory = (uint64_t)CUT_BYTES_A_TILE * (MOST_TILES + rng_below(&r.rng, 20));
         config.embedding_memory =
             (uint64_t)TILE_ROWS * 4 * 4 * (MOST_TILES + rng_below(&r.rng, 20));
+        /* Off, too small for one tile, a few tiles, or ample. */
+        const uint64_t caches[] = {0, 1, 300, 600, 1500, 1 << 20};
+        config.embedding_cache_bytes = caches[rng_below(&r.rng, COUNT_OF(caches))];
+        config.affinity = chance(&r, 80);
+        r.sharing = 50 * rng_below(&r.rng, 3);
         r.w = world_new(config);
         r.w->rows_wait = chance(&r, 50);
         add_peer(&r, true);
@@ -255,6 +280,10 @@ static void test_every_job_ends_once_and_nothing_is_left(void **state) {
         "cut again, %ju isolated, %ju failed as poison\n",
         (uintmax_t)seen.schedules, (uintmax_t)seen.answers, (uintmax_t)seen.migrations,
         (uintmax_t)seen.remade, (uintmax_t)seen.isolations, (uintmax_t)seen.verdicts);
+    print_message("%ju tiles found in the cache or in flight, %ju failed for a poison file that "
+                  "others may share\n",
+                  (uintmax_t)seen.hits, (uintmax_t)seen.shared_verdicts);
+    assert_true(seen.hits > SCHEDULES && seen.shared_verdicts > 100);
     assert_true(seen.schedules >= 10000 && seen.answers > SCHEDULES && seen.remade > SCHEDULES);
     assert_true(seen.migrations > SCHEDULES && seen.isolations > 2 * seen.verdicts &&
                 seen.verdicts > 1000);

@@ -20,11 +20,11 @@ static uint64_t batches_for_six_requests(bool cross_request_batching) {
         world_new((struct dispatch_config){.cross_request_batching = cross_request_batching});
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 16);
-    world_submit(w, 1, 1, 1);
+    world_submit_wanted(w, 1, 1, 1);
     world_finish_cuts(w);
     assert_int_equal(encoder->n_batches, 1); /* with no wait for company */
     for (int i = 0; i < 5; i++)
-        world_submit(w, 1, 1, 1);
+        world_submit_wanted(w, 1, 1, 1);
     world_finish_cuts(w);
     assert_int_equal(world_gauges(w).tile_queue_depth, 4);
     world_settle(w);
@@ -46,12 +46,13 @@ static void test_a_huge_request_does_not_starve_a_small_one(void **state) {
         world_new((struct dispatch_config){.cross_request_batching = true, .max_cuts = 1});
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
-    world_submit(w, 8, 8, 1);
+    world_submit_wanted(w, 8, 8, 1);
     for (int i = 0; i < 4; i++)
         world_finish_cut(w, 0, true);
     struct client *small = world_submit(w, 1, 1, 1);
     world_ask(small, 1);
-    world_finish_cut(w, 0, true);
+    for (int i = 0; i < 2; i++) /* the cut in progress, and the one that was next in turn */
+        world_finish_cut(w, 0, true);
     assert_ptr_equal(w->cuts[0].client, small);
     world_finish_cuts(w);
     while (!world_generate(small))
@@ -66,8 +67,8 @@ static void test_work_goes_to_the_least_loaded(void **state) {
     struct world *w = world_new(SHARING);
     struct peer *first = world_add_worker(w), *second = world_add_worker(w);
     struct peer *encoders[] = {world_add_encoder(w, 4), world_add_encoder(w, 4)};
-    assert_ptr_equal(world_submit(w, 1, 1, 1)->worker, first);
-    assert_ptr_equal(world_submit(w, 1, 1, 1)->worker, second);
+    assert_ptr_equal(world_submit_wanted(w, 1, 1, 1)->worker, first);
+    assert_ptr_equal(world_submit_wanted(w, 1, 1, 1)->worker, second);
     world_finish_cuts(w);
     assert_int_equal(encoders[0]->n_batches, 1);
     assert_int_equal(encoders[1]->n_batches, 1);
@@ -87,10 +88,12 @@ static void test_rows_go_in_pieces_and_are_made_again(void **state) {
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
     struct client *c = world_submit(w, 1, 3, 2);
+    assert_int_equal(c->n_cuts, 0);
+    world_ask(c, 1);
     world_finish_cuts(w);
     while (world_encode_tile(encoder))
         continue;
-    assert_int_equal(c->n_pieces, 0);
+    assert_int_equal(c->n_pieces, 2);
     world_ask(c, 3);
     assert_int_equal(c->n_pieces, 3 * 2);
     assert_int_equal(world_gauges(w).embedding_bytes, 0);
@@ -110,6 +113,7 @@ static void test_wanted_rows_push_out_early_ones(void **state) {
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
     struct client *early = world_submit(w, 1, 2, 1), *wanted = world_submit(w, 1, 2, 1);
+    world_ask(early, 1);
     world_finish_cuts(w);
     while (world_encode_tile(encoder))
         continue;
@@ -148,7 +152,7 @@ static void test_the_wait_for_an_empty_pool_is_bounded(void **state) {
     (void)state;
     struct world *w = world_new(SHARING);
     struct peer *worker = world_add_worker(w), *encoder = world_add_encoder(w, 4);
-    struct client *picture = world_submit(w, 1, 1, 1), *text = world_submit(w, 0, 0, 1);
+    struct client *picture = world_submit_wanted(w, 1, 1, 1), *text = world_submit(w, 0, 0, 1);
     world_finish_cuts(w);
     world_lose(encoder);
     world_expect_failure(world_submit(w, 1, 1, 1), ST_UNAVAILABLE, "no encoder");
@@ -191,7 +195,7 @@ static void test_a_refused_batch_fails_only_who_is_refused_alone(void **state) {
     struct world *w = world_new(SHARING);
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
-    struct client *bad = world_submit(w, 1, 1, 1), *good = world_submit(w, 1, 1, 1);
+    struct client *bad = world_submit_wanted(w, 1, 1, 1), *good = world_submit_wanted(w, 1, 1, 1);
     world_lose(encoder);
     world_finish_cuts(w);
     encoder = world_add_encoder(w, 4);
@@ -212,11 +216,10 @@ static void test_small_tiles_pass_large_ones(void **state) {
     w->tile_patches = LARGE_TILE_PATCHES + 1;
     world_expect_failure(world_submit(w, 1, 1, 1), ST_TOO_LARGE, "--max-tile-patches");
     w->tile_patches = LARGE_TILE_PATCHES;
-    struct client *large = world_submit(w, 2, 1, 1);
+    struct client *large = world_submit_wanted(w, 2, 1, 1);
     w->tile_patches = TILE_PATCHES;
-    struct client *small = world_submit(w, 2, 3, 1);
+    struct client *small = world_submit_wanted(w, 2, 3, 1);
     world_finish_cuts(w);
-    world_ask(small, 6);
     while (!world_generate(small))
         assert_true(world_encode_tile(encoder));
     assert_int_equal(w->metrics.encoder_tiles, 6);
@@ -254,7 +257,7 @@ static void test_rows_of_the_wrong_size_fail_their_request(void **state) {
     struct world *w = world_new(SHARING);
     world_add_worker(w);
     struct peer *encoder = world_add_encoder(w, 4);
-    struct client *c = world_submit(w, 1, 1, 1);
+    struct client *c = world_submit_wanted(w, 1, 1, 1);
     world_finish_cuts(w);
     w->row_width *= 2;
     world_encode_tile(encoder);

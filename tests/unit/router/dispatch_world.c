@@ -11,13 +11,16 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "router/dispatch/jobs.h"
+
+enum { REPEATED_LOOKS = 3, LARGE_LOOKS = 1 << 8, OWN_LOOKS = 1 << 9 };
 
 static uint32_t token_of(const struct client *c, uint32_t index) {
     return 1000 * (c->number + 1) + index;
 }
 
-static uint8_t row_byte(uint32_t client, uint32_t span, uint32_t row) {
-    return (uint8_t)rng_at(client * WORLD_SPANS + span, row);
+static uint8_t row_byte(const struct client *c, uint32_t span, uint32_t row) {
+    return (uint8_t)rng_at(c->looks[span], row);
 }
 
 static size_t row_bytes(const struct world *w) {
@@ -55,6 +58,8 @@ static void take_submit(struct peer *worker, const Pb__Submit *submit) {
     assert_int_equal(submit->n_tokens, submit->prompt_len + c->n_tokens);
     for (uint32_t i = 0; i < c->n_tokens; i++)
         assert_int_equal(submit->tokens[submit->prompt_len + i], token_of(c, i));
+    for (size_t i = 0; i < submit->n_spans; i++)
+        assert_memory_equal(submit->spans[i]->content.data, &c->contents[i], sizeof *c->contents);
     c->worker = worker;
     c->key = *submit->key;
     c->paused = false;
@@ -71,8 +76,7 @@ static void take_rows(void *owner, const Pb__Rows *rows) {
     assert_int_equal(rows->rows.len, count * size);
     assert_true(count == 1 || rows->rows.len <= LINK_ROWS_PIECE_BYTES);
     for (uint32_t i = 0; i < count; i++)
-        assert_int_equal(rows->rows.data[i * size],
-                         row_byte(c->number, rows->span, rows->first_row + i));
+        assert_int_equal(rows->rows.data[i * size], row_byte(c, rows->span, rows->first_row + i));
     c->n_pieces++;
     c->rows_held[rows->span] += count;
     c->asked[rows->span] = c->rows_held[rows->span] < TILE_ROWS;
@@ -88,10 +92,14 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
     batch->n_tiles = message->n_tiles;
     batch->n_done = batch->rows_done = 0;
     batch->large = batch->cancelled = false;
+    batch->sender = (uint8_t)*message->trace_ids[0];
+    const struct dispatch_config *config = &encoder->world->config;
+    bool alone = encoder->held || !config->cross_request_batching;
+    assert_true(!alone || message->n_trace_ids == 1);
     for (size_t i = 0; i < message->n_tiles; i++) {
         batch->tiles[i].client = message->tiles[i]->pixels.data[0];
         batch->tiles[i].span = message->tiles[i]->pixels.data[1];
-        if (encoder->held || !encoder->world->config.cross_request_batching)
+        if (alone && !config->embedding_cache_bytes) /* or another's pixels may be handed over */
             assert_int_equal(batch->tiles[i].client, batch->tiles[0].client);
         const struct client *c = &encoder->world->clients[batch->tiles[i].client];
         batch->large |= c->prompt.spans[0].patches > TILE_PATCHES;
@@ -168,6 +176,8 @@ struct world *world_new(struct dispatch_config config) {
     w->now = NS_PER_S;
     w->row_width = 4;
     w->priority = 0;
+    w->conversation = 0;
+    memset(w->files, 0, sizeof w->files);
     w->rows_wait = false;
     w->kind = JOB_PICTURES;
     w->tile_patches = TILE_PATCHES;
@@ -192,6 +202,8 @@ struct gauges world_gauges(const struct world *w) {
 void world_free(struct world *w) {
     struct gauges g = world_gauges(w);
     assert_int_equal(g.pixel_bytes + g.embedding_bytes + g.tile_queue_depth + w->n_cuts, 0);
+    const struct embeddings *cache = &w->dispatch->supply.embeddings;
+    assert_int_equal(cache->idle_bytes, cache->cached_bytes);
     for (uint32_t i = 0; i < w->n_clients; i++) {
         assert_null(w->clients[i].job);
         prompt_free(&w->clients[i].prompt);
@@ -281,6 +293,13 @@ void world_drain(struct peer *peer) {
     tell(peer, LINK_MESSAGE_OF(DRAINING, draining, &(Pb__Draining)PB__DRAINING__INIT));
 }
 
+void world_hold(struct peer *worker, uint64_t conversation) {
+    Pb__Holds holds = PB__HOLDS__INIT;
+    holds.conversations = &conversation;
+    holds.n_conversations = 1;
+    tell(worker, LINK_MESSAGE_OF(HOLDS, holds, &holds));
+}
+
 void world_wait(struct world *w, uint64_t ns) {
     w->now += ns;
     dispatch_tick(w->dispatch, w->now);
@@ -305,6 +324,22 @@ static struct prompt make_prompt(uint32_t number, uint32_t n_pictures, uint32_t 
     return p;
 }
 
+static struct digest digest_of(uint32_t first, uint32_t second) {
+    struct digest digest = {0};
+    memcpy(digest.bytes, (uint32_t[]){first, second}, 2 * sizeof first);
+    return digest;
+}
+
+static void choose_tiles(struct client *c, uint32_t tiles_each) {
+    for (uint32_t span = 0; span < c->prompt.n_spans; span++) {
+        uint32_t file = c->world->files[span / tiles_each], i = span % tiles_each;
+        uint32_t look = i ? i % REPEATED_LOOKS : REPEATED_LOOKS + file;
+        look += c->world->tile_patches > TILE_PATCHES ? LARGE_LOOKS : 0;
+        c->looks[span] = file ? look : OWN_LOOKS + c->number * WORLD_SPANS + span;
+        c->contents[span] = digest_of(c->looks[span], file * WORLD_SPANS + i);
+    }
+}
+
 static void give_rows(struct client *c) {
     size_t size = row_bytes(c->world);
     uint32_t n_spans = c->prompt.n_spans;
@@ -314,7 +349,7 @@ static void give_rows(struct client *c) {
     for (uint32_t i = 0; i < n_spans; i++)
         c->given.first_rows[i] = i * TILE_ROWS;
     for (uint32_t row = 0; row < n_spans * TILE_ROWS; row++)
-        c->given.data[row * size] = row_byte(c->number, row / TILE_ROWS, row % TILE_ROWS);
+        c->given.data[row * size] = row_byte(c, row / TILE_ROWS, row % TILE_ROWS);
 }
 
 struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
@@ -328,7 +363,15 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
                          .settings = PB__SUBMIT__INIT};
     c->settings.max_tokens = max_tokens;
     c->settings.priority = w->priority;
-    struct job_spec spec = {c, &c->prompt, &c->settings, &c->report,
+    c->settings.conversation = w->conversation;
+    c->trace_id = (char)number;
+    c->settings.trace_id = &c->trace_id;
+    choose_tiles(c, tiles_each);
+    struct job_spec spec = {c,
+                            &c->prompt,
+                            &c->settings,
+                            &c->report,
+                            .contents = c->contents,
                             .encode_only = c->kind == JOB_ENCODE_ONLY};
     memset(c->asked, spec.encode_only, sizeof c->asked);
     if (c->kind == JOB_GIVEN_ROWS) {
@@ -339,16 +382,24 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
     return c;
 }
 
+struct client *world_submit_wanted(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
+                                   uint32_t max_tokens) {
+    struct client *c = world_submit(w, n_pictures, tiles_each, max_tokens);
+    world_ask(c, WORLD_SPANS);
+    return c;
+}
+
 void world_finish_cut(struct world *w, uint32_t which, bool succeed) {
     const struct client *c = w->cuts[which].client;
     const struct prompt_picture *picture = &c->prompt.pictures[w->cuts[which].picture];
     struct cut *cut = w->cuts[which].cut;
     memmove(&w->cuts[which], &w->cuts[which + 1], (--w->n_cuts - which) * sizeof *w->cuts);
-    struct image tiles[WORLD_SPANS];
+    struct cut_tile tiles[WORLD_SPANS];
     for (uint32_t i = 0; succeed && i < picture->n_spans; i++) {
-        tiles[i] = (struct image){{2, 2}, xcalloc(TILE_BYTES, 1)};
-        tiles[i].pixels[0] = (uint8_t)c->number;
-        tiles[i].pixels[1] = (uint8_t)(picture->first_span + i);
+        tiles[i] = (struct cut_tile){{{2, 2}, xcalloc(TILE_BYTES, 1)},
+                                     digest_of(c->looks[picture->first_span + i], 0)};
+        tiles[i].image.pixels[0] = (uint8_t)c->number;
+        tiles[i].image.pixels[1] = (uint8_t)(picture->first_span + i);
     }
     dispatch_cut_done(w->dispatch, cut, succeed ? tiles : NULL,
                       &(struct error){ST_INVALID, "cut short"}, w->now);
@@ -368,7 +419,9 @@ static void drop_batch(struct peer *encoder, const struct peer_batch *batch) {
 static bool is_deadly(const struct world *w, const struct peer_batch *batch) {
     for (uint32_t i = 0; i < batch->n_tiles; i++) {
         const struct client *c = &w->clients[batch->tiles[i].client];
-        if (c->kills_encoders && batch->tiles[i].span + 1U == c->prompt.n_spans)
+        uint32_t span = batch->tiles[i].span, look = c->looks[span];
+        if (look >= OWN_LOOKS ? c->kills_encoders && span + 1 == c->prompt.n_spans
+                              : look % LARGE_LOOKS == REPEATED_LOOKS + POISON_FILE)
             return true;
     }
     return false;
@@ -392,8 +445,9 @@ bool world_encode_rows(struct peer *encoder, uint32_t most) {
     piece.type = PB__ROW_TYPE__ROW_BF16;
     piece.rows = (ProtobufCBinaryData){count * size, xcalloc(count, size)};
     for (uint32_t i = 0; i < count; i++)
-        piece.rows.data[i * size] = row_byte(batch->tiles[piece.tile].client,
-                                             batch->tiles[piece.tile].span, piece.first_row + i);
+        piece.rows.data[i * size] =
+            row_byte(&encoder->world->clients[batch->tiles[piece.tile].client],
+                     batch->tiles[piece.tile].span, piece.first_row + i);
     batch->rows_done = (batch->rows_done + count) % TILE_ROWS;
     if (batch->rows_done == 0 && ++batch->n_done == batch->n_tiles)
         drop_batch(encoder, batch);

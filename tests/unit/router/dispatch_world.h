@@ -11,7 +11,9 @@ enum {
     WORLD_CLIENTS = 24,
     WORLD_PEERS = 256,
     WORLD_SPANS = 64,
+    WORLD_PICTURES = 8,
     WORLD_BATCHES = 2,
+    POISON_FILE = 99, /* its first tile kills encoders */
     TILE_PATCHES = 16,
     LARGE_TILE_PATCHES = 1000, /* past any batch, and the most that an encoder takes */
     TILE_ROWS = 3,
@@ -29,6 +31,9 @@ struct client {
     struct prompt prompt;
     enum job_kind kind;
     struct given_rows given;
+    struct digest contents[WORLD_SPANS];
+    uint32_t looks[WORLD_SPANS]; /* stands for each tile's pixels, and decides its rows */
+    char trace_id;
     Pb__Submit settings;
     struct job_report report;
     struct job *job; /* NULL once it has ended */
@@ -50,6 +55,7 @@ struct peer_batch {
     uint64_t id;
     uint32_t n_tiles, n_done, rows_done;
     bool large, cancelled;
+    uint8_t sender; /* the client that answers for its first tile */
     struct {
         uint8_t client, span;
     } tiles[WORLD_SPANS];
@@ -75,6 +81,10 @@ struct world {
     enum job_kind kind;    /* of the jobs submitted from now on */
     uint32_t tile_patches; /* likewise */
     int32_t priority;      /* likewise */
+    /* Likewise: each picture's file, or 0 for one like no other. Files differ only in their first
+     * tile, and the rest repeat after three. */
+    uint32_t files[WORLD_PICTURES];
+    uint64_t conversation; /* likewise */
     bool rows_wait;        /* for dispatch_send_rows, rather than going out after each message */
     uint32_t n_clients, n_peers, n_cuts;
     struct client clients[WORLD_CLIENTS];
@@ -86,7 +96,7 @@ struct world {
     } cuts[WORLD_CLIENTS * WORLD_SPANS];
 };
 
-/* Takes the budgets and `cross_request_batching` from the config; what is 0 there is ample. */
+/* Takes the budgets and switches from the config; a budget of 0 is ample, but for the cache's. */
 struct world *world_new(struct dispatch_config config);
 /* Checks that every job has ended and that nothing is held. */
 void world_free(struct world *w);
@@ -104,11 +114,16 @@ void world_resume(struct peer *peer);
 void world_report(struct peer *peer);
 /* The requests that it has work of. */
 uint32_t world_count_clients(const struct peer *peer);
+/* Says that some router has sent it the conversation. */
+void world_hold(struct peer *worker, uint64_t conversation);
 void world_wait(struct world *w, uint64_t ns);
 
 /* If the job is refused, `job` is NULL and `failure` says why. */
 struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
                             uint32_t max_tokens);
+/* The same, and its worker asks for every span. */
+struct client *world_submit_wanted(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
+                                   uint32_t max_tokens);
 void world_finish_cut(struct world *w, uint32_t which, bool succeed);
 void world_finish_cuts(struct world *w);
 /* Each returns false if there was nothing to do. */
