@@ -169,7 +169,7 @@ def photograph() -> bytes:
     slope = np.linspace(40, 200, 1920)[:, None] * np.array([1, 0.8, 0.6])
     pixels = slope + np.random.default_rng(0).integers(-8, 8, (1080, 1920, 1))
     file = io.BytesIO()
-    Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG", quality=89)
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "JPEG", quality=91)
     return file.getvalue()
 
 

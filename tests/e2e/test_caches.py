@@ -107,6 +107,8 @@ def test_a_held_picture_is_neither_encoded_nor_sent_without_the_routers_cache(co
 
 
 def test_every_rank_reuses_its_slice(cold):
+    if cold.model == "tiny-minicpm-4.6":
+        pytest.skip("its one recurrent head does not split; 4.7 has the same text model")
     ranks = 3 if cold.model == "tiny-smolvlm" else 2
     with beside(cold, *degree(ranks), "--max-num-batched-tokens", 128) as server:
         check_conversation(server, 1)
@@ -141,14 +143,14 @@ def test_penalties_count_the_cached_tokens(warm):
         assert warm.check(free).covers(len(answer.prompt))
 
 
-def check_never_confused(server, a, b):
+def check_never_confused(server, a, b, alike=False):
     """A, A, B, B, A. The first B may reuse only what comes before its picture."""
     answers = [server.check(body) for body in (a, a, b, b, a)]
     assert answers[2].cached <= server.picture_rows(answers[2]).start
     for again in answers[1], answers[3], answers[4]:
         assert again.covers(len(again.prompt))
     # In bfloat16 the limit is too wide to tell every such pair apart.
-    assert DEVICE != "cpu" or not answers[0].agrees_with(answers[2])
+    assert alike or DEVICE != "cpu" or not answers[0].agrees_with(answers[2])
 
 
 def test_two_pictures_under_one_prompt_are_not_confused(warm, size):
@@ -159,7 +161,8 @@ def test_two_pictures_under_one_prompt_are_not_confused(warm, size):
 def test_the_same_bytes_in_two_shapes_are_not_confused(warm, size, plain):
     """A plain picture's bytes are still the same once it is scaled."""
     tall = np.full((150, 30, 3), 200, np.uint8) if plain else pixels((30, 150), 12)
-    check_never_confused(warm, about(png(tall)), about(png(tall.reshape(30, 150, 3))))
+    alike = plain and warm.model == "tiny-command-a"  # whose prompt does not show the grid
+    check_never_confused(warm, about(png(tall)), about(png(tall.reshape(30, 150, 3))), alike)
 
 
 def test_one_file_under_two_pixel_limits_is_not_confused(warm, size):
@@ -249,6 +252,7 @@ def test_caches_that_thrash_change_no_reply(cold, warm):
     with counting(warm) as grown:
         pages = len(warm.check(next_turn(bodies[0])).prompt) // 16 + 1
     room = int(1.5 * grown["embedding_cache_bytes"])
+    pages += 4 if cold.model == "tiny-command-a" else 0  # its windowed layers have their own
     flags = ["--num-gpu-blocks-override", 2 * pages, "--num-state-snapshots", 2]
     flags += ["--embedding-cache-bytes", room, "--max-num-batched-tokens", 23]
     rng = random.Random(0)
