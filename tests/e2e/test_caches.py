@@ -37,6 +37,7 @@ from cache_tools import (
 from cluster import DEVICE, FIXTURES, wait_until
 from fleet import Fleet
 from parity import LIMIT, TINY_MODELS
+from test_tensor_parallel import SMALL as SMALL_STEPS
 from test_tensor_parallel import degree
 
 # Like Qwen3.5's own, it opens an answer with <think>, which the history does not keep.
@@ -110,7 +111,7 @@ def test_every_rank_reuses_its_slice(cold):
     if cold.model == "tiny-minicpm-4.6":
         pytest.skip("its one recurrent head does not split; 4.7 has the same text model")
     ranks = 3 if cold.model == "tiny-smolvlm" else 2
-    with beside(cold, *degree(ranks), "--max-num-batched-tokens", 128) as server:
+    with beside(cold, *degree(ranks), *SMALL_STEPS) as server:
         check_conversation(server, 1)
 
 

@@ -27,6 +27,12 @@ racecheck() {
     ! grep -E '^=+ .*(Error|Warning|access at)' <<<"$report" | grep -qv nvjet
 }
 
+# Most of its time goes into starting clusters, so the families run side by side.
+caches() {
+    printf '%s\0' qwen minicpm 'not qwen and not minicpm' |
+        xargs -0 -n 1 -P 3 "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_caches.py -k
+}
+
 run_part() {
     case $1 in
     ops) kernels env ;;
@@ -34,7 +40,7 @@ run_part() {
     racecheck) racecheck ;;
     load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
     embeds) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_{embeds,probe}.py ;;
-    caches) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_caches.py ;;
+    caches) caches ;;
     graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
     ranks) "$python" -m pytest -q -p no:cacheprovider -s tests/e2e/test_tensor_parallel.py ;;
     logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
