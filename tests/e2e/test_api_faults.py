@@ -112,21 +112,24 @@ def test_cross_request_batching(flags, batches):
         wait_for(router, encoder_tiles_total=6 * 5, encoder_batches_total=batches)
 
 
-def test_tight_budgets_and_preemption_lose_nothing():
+@pytest.mark.parametrize("cache", [0, "16k"])
+def test_tight_budgets_and_preemption_lose_nothing(cache):
     rng = random.Random(2)
     tasks = [random_task(rng, count_share=0.4) for _ in range(40)]
     flags = ["--pixel-memory", "400k", "--embedding-memory", "20k"]
+    flags += ["--embedding-cache-bytes", cache]
     with Router(*flags) as router, ThreadPoolExecutor(16) as clients:
         router.add("encoder")
         router.add("encoder")
-        router.add("worker", "--num-gpu-blocks-override", 60, "--max-num-seqs", 16)
+        cold = [] if cache else ["--no-enable-prefix-caching"]
+        router.add("worker", "--num-gpu-blocks-override", 60, "--max-num-seqs", 16, *cold)
         answers = clients.map(lambda task: answer(router, task), tasks)
         assert list(answers) == [task.answer for task in tasks]
         wait_until_idle(router)
         metrics = router.metrics()
         assert metrics["tessera_num_preemptions_total"] > 0
         pictures = sum(len(task.pictures) for task in tasks)
-        assert metrics["tessera_preprocess_time_seconds_count"] > pictures
+        assert cache or metrics["tessera_preprocess_time_seconds_count"] > pictures
         large = Task([Picture("red", "red", (500, 500), "JPEG")])
         assert_refused(router.post(CHAT, ask(large)), 413, "image 1", "--pixel-memory")
 
@@ -164,8 +167,9 @@ def test_a_member_with_another_model_is_turned_away(shared):
     assert len(router.call("/v1/cluster")["members"]) == 2
 
 
-def test_work_outlives_its_members():
-    with Router() as router:
+@pytest.mark.parametrize(("cache", "encodings"), [(0, 2), ("1MiB", 1)])
+def test_work_outlives_its_members(cache, encodings):
+    with Router("--embedding-cache-bytes", cache) as router:
         encoder, worker = router.add("encoder"), router.add("worker")
         with frozen(encoder.pid):
             connection = send_unread(router, SHORTER)
@@ -178,7 +182,7 @@ def test_work_outlives_its_members():
         router.lose(worker)
         router.add("worker")
         assert_whole(read_events(connection))
-        wait_for(router, request_migrations_total=1, encoder_tiles_total=2 * 5)
+        wait_for(router, request_migrations_total=1, encoder_tiles_total=encodings * 5)
 
 
 def test_a_pool_that_stays_empty_ends_the_stream_with_an_error():

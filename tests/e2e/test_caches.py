@@ -14,7 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from api_tools import CHAT, frozen, send_unread, token_id, wait_for, wait_until_idle
+from api_tools import (
+    CHAT,
+    COLOUR,
+    frozen,
+    generated,
+    multipart,
+    send_unread,
+    token_id,
+    wait_for,
+    wait_until_idle,
+)
 from cache_tools import (
     GRAIN,
     NO_EMBEDDINGS,
@@ -34,7 +44,8 @@ from cache_tools import (
     subject,
     turn,
 )
-from cluster import DEVICE, FIXTURES, wait_until
+from cluster import DEVICE, FIXTURES, Cluster, wait_until
+from colour_task import Picture, Task
 from fleet import Fleet
 from parity import LIMIT, TINY_MODELS
 from test_tensor_parallel import SMALL as SMALL_STEPS
@@ -280,6 +291,17 @@ def test_a_second_turn_hits_though_the_history_drops_the_thinking(model, tmp_pat
         second = server.check(body | {"messages": body["messages"] + later})
     assert shared_length(first, second) < len(first.prompt)
     assert second.covers(len(first.prompt))
+
+
+def test_embeddings_under_the_same_token_ids_are_not_confused():
+    a, b = Task([Picture("red", "blue")]), Task([Picture("green", "white")])
+    with Cluster(COLOUR, *SMALL) as cluster:
+        for task, hits in (a, False), (a, True), (b, False), (b, True), (a, True):
+            file = cluster.post("/encode", {"messages": task.messages()}).body
+            form = multipart(("embeds", file), ("model_kwargs", '{"temperature": 0}'))
+            with counting(cluster) as grown:
+                assert generated(cluster.post("/generate", *form)) == task.answer
+            assert (grown["prefix_cache_hits"] > 0) == hits
 
 
 @contextlib.contextmanager

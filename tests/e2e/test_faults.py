@@ -40,7 +40,7 @@ def state_of(client, member_id):
 
 
 def test_frozen_members_are_replaced_in_mid_stream():
-    with Router("--heartbeat-timeout", 2) as router:
+    with Router("--heartbeat-timeout", 2, "--embedding-cache-bytes", 0) as router:
         encoder, worker = router.add("encoder"), router.add("worker")
         connection = stalled(router)
         with frozen(worker.pid), frozen(encoder.pid):
