@@ -64,11 +64,11 @@ def tight(start):
 
 
 @pytest.fixture
-def stepwise(start):
-    """One token a step, and one tile a batch."""
+def stepwise(start, request):
+    """One token a step, and one tile a batch. New for each test, so no encoder counts as slow."""
     return start(
         *("--kv-cache-memory-bytes", "64MiB", "--max-num-batched-tokens", 1),
-        *("--encoders", 2, "--max-batch-patches", 1),
+        *("--encoders", 2, "--max-batch-patches", 1, "--served-model-name", request.node.name),
     )
 
 
