@@ -330,7 +330,8 @@ static enum status submit(struct call *c) {
                             .report = &c->report,
                             .given = r->given.data ? &r->given : NULL,
                             .encode_only = encodes,
-                            .contents = r->contents};
+                            .contents = r->contents,
+                            .open_ended = !r->max_tokens_field};
     return dispatch_submit(c->api->dispatch, &spec, c->planned_at, &c->job, &c->error);
 }
 

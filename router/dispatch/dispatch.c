@@ -174,7 +174,8 @@ static void on_refusal(struct dispatch *d, struct job *job, struct member *worke
     }
     pool_rest(worker, now);
     /* A client whose request has not begun anywhere is better told at once. */
-    if (job_generated(job) > 0 || job->displaced || pool_pick_worker(&d->pool, job->n_tokens))
+    if (job_generated(job) > 0 || job->displaced ||
+        pool_pick_worker(&d->pool, job->n_tokens, job_context(job)))
         return;
     struct error why;
     error_set(&why, ST_BUSY, "the worker turned the request down: %s", reason);
@@ -330,9 +331,10 @@ bool dispatch_send_rows(struct dispatch *d) {
     return more;
 }
 
-/* The pool that the job waits for and that has no ready member, if there is one. */
-static Pb__Role missing_pool(const struct job *job, const struct gauges *ready) {
-    if (!ready->workers && !job->worker && !job->spec.encode_only)
+/* The pool that the job waits for and that has no ready member to take it, if there is one. */
+static Pb__Role missing_pool(const struct dispatch *d, const struct job *job,
+                             const struct gauges *ready) {
+    if (!job->worker && !job->spec.encode_only && !pool_fits_any(&d->pool, job_context(job)))
         return PB__ROLE__ROLE_WORKER;
     if (!ready->encoders && job->spec.prompt->n_pictures &&
         (supply_is_queued(job->feed) || is_suspect(&job->suspicion)))
@@ -350,14 +352,20 @@ static bool is_queued(const struct job *job) {
 
 static enum status check_waits(const struct dispatch *d, struct job *job,
                                const struct gauges *ready, uint64_t now, struct error *err) {
-    Pb__Role missing = missing_pool(job, ready);
+    Pb__Role missing = missing_pool(d, job, ready);
     if (!missing)
         job->served_at = now;
     if (job->feed)
         job->moved_at = MAX(job->moved_at, supply_encoded_at(job->feed));
     if (missing || job->paused)
         job->moved_at = now;
-    if (now - job->served_at > d->config.pool_wait_ns)
+    bool overdue = now - job->served_at > d->config.pool_wait_ns;
+    if (overdue && missing == PB__ROLE__ROLE_WORKER && ready->workers)
+        return error_set(err, ST_UNAVAILABLE,
+                         "no worker with a context of %zu tokens became ready within "
+                         "--pool-wait-timeout (%g s)",
+                         job_context(job), clock_seconds(d->config.pool_wait_ns));
+    if (overdue)
         return error_set(err, ST_UNAVAILABLE,
                          "no %s became ready within --pool-wait-timeout (%g s)",
                          pool_role_name(missing), clock_seconds(d->config.pool_wait_ns));

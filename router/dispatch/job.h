@@ -30,6 +30,7 @@ struct job_spec {
     const struct given_rows *given; /* NULL if the spans are tiles */
     bool encode_only; /* the rows go to the owner, and nothing to a worker; there must be a tile */
     const struct digest *contents; /* of each span: the same only for the same rows and salt */
+    bool open_ended; /* max_tokens is not the client's, so a shorter context may end it sooner */
 };
 
 /* One picture being cut. */

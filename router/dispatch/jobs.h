@@ -44,6 +44,13 @@ static inline uint32_t job_generated(const struct job *job) {
     return (uint32_t)job->n_tokens - job->spec.prompt->n_tokens;
 }
 
+/* The least max_model_len of a worker that may have it. */
+static inline size_t job_context(const struct job *job) {
+    if (job->spec.open_ended)
+        return job->n_tokens + 1;
+    return (size_t)job->spec.prompt->n_tokens + job->spec.settings->max_tokens;
+}
+
 /* ---- placement.c: which worker has each job ---- */
 
 /* To the back of a list, or with NULL to none. */

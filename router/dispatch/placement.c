@@ -121,12 +121,14 @@ static bool has_encoder(const struct dispatch *d) {
     return pool_count_ready(&d->pool, PB__ROLE__ROLE_ENCODER) > 0;
 }
 
-/* One whose pictures cannot be encoded would hold the worker for nothing. */
+/* One whose pictures cannot be encoded would hold the worker for nothing, and one that fits no
+ * worker would hold up the rest. */
 static struct job *next_suspect(const struct dispatch *d) {
-    struct job *job = TAILQ_FIRST(&d->suspects);
-    if (job && !has_encoder(d))
-        while (job && job->spec.prompt->n_pictures)
-            job = TAILQ_NEXT(job, entry);
+    struct job *job;
+    TAILQ_FOREACH(job, &d->suspects, entry)
+        if ((!job->spec.prompt->n_pictures || has_encoder(d)) &&
+            pool_fits_any(&d->pool, job_context(job)))
+            break;
     return job;
 }
 
@@ -137,7 +139,7 @@ static void start_trial(struct dispatch *d, uint64_t now) {
     if (d->on_trial)
         return;
     job = next_suspect(d);
-    isolation_update(&d->isolation, job != NULL, now);
+    isolation_update(&d->isolation, job != NULL, job ? job_context(job) : 0, now);
     if (!job || !d->isolation.held)
         return;
     placement_vacate(d, d->isolation.held);
@@ -149,10 +151,14 @@ static void start_trial(struct dispatch *d, uint64_t now) {
 
 void placement_start(struct dispatch *d, uint64_t now) {
     start_trial(d, now);
-    struct job *job;
-    struct member *worker;
-    while ((job = TAILQ_FIRST(&d->unplaced)) &&
-           (worker = affinity_pick_worker(d->affinity, &d->pool, job->spec.settings->conversation,
-                                          job->n_tokens)))
-        place(d, job, worker);
+    for (struct job *job = TAILQ_FIRST(&d->unplaced), *next; job; job = next) {
+        next = TAILQ_NEXT(job, entry);
+        struct member *worker =
+            affinity_pick_worker(d->affinity, &d->pool, job->spec.settings->conversation,
+                                 job->n_tokens, job_context(job));
+        if (worker)
+            place(d, job, worker);
+        else if (!pool_pick_worker(&d->pool, 0, 0))
+            break; /* none is open, even to a shorter job */
+    }
 }

@@ -212,6 +212,18 @@ bool pool_is_open(const struct member *member, Pb__Role role) {
            member->hold != PB__HOLDER__HOLD_OTHERS;
 }
 
+bool pool_fits(const struct member *member, size_t context) {
+    return context <= member->hello->max_model_len;
+}
+
+bool pool_fits_any(const struct pool *pool, size_t context) {
+    const struct member *member;
+    TAILQ_FOREACH(member, &pool->members, entry)
+        if (is_ready(member, PB__ROLE__ROLE_WORKER) && pool_fits(member, context))
+            return true;
+    return false;
+}
+
 bool pool_is_idle(const struct member *member) {
     return !member->running && !member->load.running && !member->load.waiting;
 }
@@ -256,11 +268,11 @@ double pool_time_at(const struct pool *pool, const struct member *worker, size_t
     return crowding(worker, n_tokens) * pool_slowness(pool, worker);
 }
 
-struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens) {
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, size_t context) {
     double pace = best_pace(pool, PB__ROLE__ROLE_WORKER), soonest = 0;
     struct member *best = NULL, *member;
     TAILQ_FOREACH(member, &pool->members, entry) {
-        if (!pool_is_open(member, PB__ROLE__ROLE_WORKER))
+        if (!pool_is_open(member, PB__ROLE__ROLE_WORKER) || !pool_fits(member, context))
             continue;
         double time = crowding(member, n_tokens) * slowness(member, pace);
         if (!best || time < soonest) {

@@ -70,6 +70,10 @@ struct pool_counters *pool_counters(const struct pool *pool, Pb__Role role);
 uint32_t pool_count_ready(const struct pool *pool, Pb__Role role);
 /* Whether it is ready, and neither resting nor held. */
 bool pool_is_open(const struct member *member, Pb__Role role);
+/* Whether a sequence of `context` tokens fits it. 0 fits any member. */
+bool pool_fits(const struct member *member, size_t context);
+/* Whether it fits some ready worker. */
+bool pool_fits_any(const struct pool *pool, size_t context);
 /* Whether it has nothing from any router. */
 bool pool_is_idle(const struct member *member);
 /* A worker's requests or an encoder's patches, from all routers. */
@@ -80,6 +84,6 @@ double pool_pace(const struct member *member);
 double pool_slowness(const struct pool *pool, const struct member *member);
 /* In proportion to the time that one more request would take there: 1 at an idle worker. */
 double pool_time_at(const struct pool *pool, const struct member *worker, size_t n_tokens);
-/* The open worker that would finish a prompt of this length soonest, or NULL. */
-struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens);
+/* Of the open workers that `context` fits, the one to finish this prompt soonest; or NULL. */
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, size_t context);
 void pool_gauges(const struct pool *pool, struct gauges *g);

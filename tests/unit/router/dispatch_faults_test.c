@@ -268,6 +268,76 @@ static void test_poison_fails_after_five_deaths_and_alone(void **state) {
     }
 }
 
+static void test_a_request_waits_for_a_worker_that_it_fits(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *lost = world_add_worker(w);
+    struct client *longest = world_submit(w, 0, 0, 11), *longer = world_submit(w, 0, 0, 10),
+                  *exact = world_submit(w, 0, 0, 9); /* each after a prompt of one token */
+    world_lose(lost);
+    struct peer *small = world_add_worker_of(w, 10);
+    assert_null(longest->worker);
+    assert_null(longer->worker);
+    assert_ptr_equal(exact->worker, small);
+    world_wait(w, w->config.pool_wait_ns);
+    struct peer *larger = world_add_worker_of(w, 11);
+    assert_ptr_equal(longer->worker, larger);
+    world_wait(w, 1);
+    world_expect_failure(longest, ST_UNAVAILABLE, "a context of 12 tokens");
+    world_settle(w);
+    world_expect_answer(longer);
+    world_expect_answer(exact);
+    world_free(w);
+}
+
+static void test_an_open_ended_request_needs_room_for_one_token(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *lost = world_add_worker(w);
+    w->open_ended = true;
+    struct client *c = world_submit(w, 0, 0, 20);
+    for (int i = 0; i < 3; i++)
+        assert_true(world_generate(c));
+    world_lose(lost);
+    world_add_worker_of(w, 4);
+    assert_null(c->worker);
+    struct peer *larger = world_add_worker_of(w, 5);
+    assert_ptr_equal(c->worker, larger);
+    finish(w);
+}
+
+static void test_a_conversation_leaves_a_worker_that_it_outgrows(void **state) {
+    (void)state;
+    struct world *w = world_new((struct dispatch_config){.affinity = true});
+    struct peer *large = world_add_worker(w), *small = world_add_worker_of(w, 10);
+    world_hold(small, w->conversation = 1);
+    assert_ptr_equal(world_submit(w, 0, 0, 9)->worker, small);
+    world_settle(w);
+    assert_ptr_equal(world_submit(w, 0, 0, 10)->worker, large);
+    finish(w);
+}
+
+static void test_a_suspect_is_tried_on_a_worker_that_it_fits(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    struct peer *lost = world_add_worker(w);
+    struct client *longer = world_submit(w, 0, 0, 10), *shorter = world_submit(w, 0, 0, 9);
+    world_lose(lost);
+    world_lose(world_add_worker(w));
+    struct peer *small = world_add_worker_of(w, 10);
+    world_report(small);
+    assert_null(longer->worker);
+    assert_ptr_equal(shorter->worker, small);
+    struct peer *large = world_add_worker(w);
+    dispatch_cancel(w->dispatch, shorter->job, w->now);
+    assert_false(small->held);
+    world_report(large);
+    assert_ptr_equal(longer->worker, large);
+    world_settle(w);
+    world_expect_answer(longer);
+    world_free(w);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_workers_are_weighed_by_prompts_and_speed),
@@ -281,6 +351,10 @@ int main(void) {
         cmocka_unit_test(test_a_trial_is_short_and_waits_for_no_reader),
         cmocka_unit_test(test_a_busy_worker_is_emptied_only_after_a_wait),
         cmocka_unit_test(test_poison_fails_after_five_deaths_and_alone),
+        cmocka_unit_test(test_a_request_waits_for_a_worker_that_it_fits),
+        cmocka_unit_test(test_an_open_ended_request_needs_room_for_one_token),
+        cmocka_unit_test(test_a_conversation_leaves_a_worker_that_it_outgrows),
+        cmocka_unit_test(test_a_suspect_is_tried_on_a_worker_that_it_fits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

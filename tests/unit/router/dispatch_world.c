@@ -178,7 +178,7 @@ struct world *world_new(struct dispatch_config config) {
     w->priority = 0;
     w->conversation = 0;
     memset(w->files, 0, sizeof w->files);
-    w->rows_wait = false;
+    w->open_ended = w->rows_wait = false;
     w->kind = JOB_PICTURES;
     w->tile_patches = TILE_PATCHES;
     config.actions = (struct dispatch_actions){on_send, on_cut, on_token, take_rows, on_end};
@@ -230,9 +230,13 @@ static struct peer *join(struct world *w, Pb__Hello *hello, uint32_t max_tiles) 
 }
 
 struct peer *world_add_worker(struct world *w) {
+    return world_add_worker_of(w, 4096);
+}
+
+struct peer *world_add_worker_of(struct world *w, uint32_t max_model_len) {
     Pb__Hello hello = PB__HELLO__INIT;
     hello.role = PB__ROLE__ROLE_WORKER;
-    hello.max_model_len = 4096;
+    hello.max_model_len = max_model_len;
     hello.max_num_seqs = 8;
     return join(w, &hello, 0);
 }
@@ -372,6 +376,7 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
                             &c->settings,
                             &c->report,
                             .contents = c->contents,
+                            .open_ended = w->open_ended,
                             .encode_only = c->kind == JOB_ENCODE_ONLY};
     memset(c->asked, spec.encode_only, sizeof c->asked);
     if (c->kind == JOB_GIVEN_ROWS) {

@@ -85,6 +85,7 @@ struct world {
      * tile, and the rest repeat after three. */
     uint32_t files[WORLD_PICTURES];
     uint64_t conversation; /* likewise */
+    bool open_ended;       /* likewise */
     bool rows_wait;        /* for dispatch_send_rows, rather than going out after each message */
     uint32_t n_clients, n_peers, n_cuts;
     struct client clients[WORLD_CLIENTS];
@@ -103,6 +104,7 @@ void world_free(struct world *w);
 struct gauges world_gauges(const struct world *w);
 
 struct peer *world_add_worker(struct world *w);
+struct peer *world_add_worker_of(struct world *w, uint32_t max_model_len);
 struct peer *world_add_encoder(struct world *w, uint32_t max_tiles);
 void world_lose(struct peer *peer);
 /* Leaves in good order, even with work. */
