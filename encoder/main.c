@@ -39,7 +39,13 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     struct member *member = member_open(&o->common, &o->member, err);
     if (!member)
         return err->code;
+    char weights[DIGEST_CHARS];
+    bool dummy = o->device.load_format == LOAD_DUMMY;
     struct encoder_runner *runner = encoder_runner_open(ckpt, &o->device, &o->encoder, err);
+    if (runner && checkpoint_digest_weights(ckpt, dummy, weights, err) != ST_OK) {
+        encoder_runner_close(runner);
+        runner = NULL;
+    }
     if (!runner)
         return member_leave(member, err->code, err);
     const struct encoder_info *info = encoder_runner_info(runner);
@@ -48,7 +54,8 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     hello.id = (char *)o->encoder.member_id;
     hello.device = (char *)info->device;
     hello.fingerprint = (char *)ckpt->fingerprint;
-    hello.dummy_weights = o->device.load_format == LOAD_DUMMY;
+    hello.dummy_weights = dummy;
+    hello.weights = weights;
     hello.row_width = info->row_width;
     hello.max_batch_patches = info->max_patches;
     hello.max_tile_patches = info->max_tile_patches;

@@ -27,6 +27,9 @@ static enum status join_and_serve(const struct options *o, const struct checkpoi
     hello.device = (char *)info->device;
     hello.fingerprint = (char *)ckpt->fingerprint;
     hello.dummy_weights = o->device.load_format == LOAD_DUMMY;
+    char weights[DIGEST_CHARS];
+    TRY(checkpoint_digest_weights(ckpt, hello.dummy_weights, weights, err));
+    hello.weights = weights;
     hello.row_width = info->hidden;
     hello.max_model_len = info->max_model_len;
     hello.max_num_seqs = info->max_seqs;

@@ -5,19 +5,36 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "lib/base/buf.h"
 #include "lib/base/file.h"
+#include "lib/base/macros.h"
 #include "lib/checkpoint/hub.h"
+#include "lib/checkpoint/safetensors.h"
 
-/* Over the parsed content, so that line endings and key order do not part two copies of a model. */
-static enum status take_fingerprint(struct checkpoint *ckpt, struct error *err) {
-    char *text = json_dumps(ckpt->config, JSON_COMPACT | JSON_SORT_KEYS);
+enum { SAMPLED_TENSORS = 256, SAMPLE_BYTES = 1024 };
+
+static void write_digest(const void *data, size_t len, char hex[DIGEST_CHARS]) {
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256(data, len, digest);
+    for (size_t i = 0; i < sizeof digest; i++)
+        snprintf(hex + 2 * i, 3, "%02x", digest[i]);
+}
+
+/* The parsed content, so that line endings and key order do not part two copies of a model. */
+static enum status append_json(struct buf *out, const json_t *value, struct error *err) {
+    char *text = json_dumps(value, JSON_COMPACT | JSON_SORT_KEYS);
     if (!text)
         return error_set(err, ST_NO_MEMORY, "out of memory");
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)text, strlen(text), digest);
+    buf_append(out, text, strlen(text));
     free(text);
-    for (size_t i = 0; i < sizeof digest; i++)
-        snprintf(ckpt->fingerprint + 2 * i, 3, "%02x", digest[i]);
+    return ST_OK;
+}
+
+static enum status take_fingerprint(struct checkpoint *ckpt, struct error *err) {
+    struct buf text = {0};
+    TRY(append_json(&text, ckpt->config, err));
+    write_digest(text.data, text.len, ckpt->fingerprint);
+    buf_free(&text);
     return ST_OK;
 }
 
@@ -64,4 +81,43 @@ enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **ou
             return ST_OK;
     }
     return json_read_file(ckpt->dir, "preprocessor_config.json", out, err);
+}
+
+static enum status append_image_settings(struct buf *out, const struct checkpoint *ckpt,
+                                         struct error *err) {
+    if (!checkpoint_has_tower(ckpt))
+        return ST_OK;
+    json_t *settings;
+    TRY(checkpoint_image_settings(ckpt, &settings, err));
+    enum status status = append_json(out, settings, err);
+    json_decref(settings);
+    return status;
+}
+
+/* Only samples, because hashing every byte would take longer than loading them. */
+static enum status append_weights(struct buf *out, const char *dir, struct error *err) {
+    struct safetensors *files = safetensors_open(dir, err);
+    if (!files)
+        return err->code;
+    size_t count;
+    const struct stored_tensor *tensors = safetensors_list(files, &count);
+    size_t n_samples = MIN(count, SAMPLED_TENSORS);
+    for (size_t i = 0; i < n_samples; i++) {
+        const struct stored_tensor *t = &tensors[i * count / n_samples];
+        buf_append(out, t->bytes, MIN(t->n_bytes, SAMPLE_BYTES));
+    }
+    safetensors_close(files);
+    return ST_OK;
+}
+
+enum status checkpoint_digest_weights(const struct checkpoint *ckpt, bool dummy,
+                                      char hex[DIGEST_CHARS], struct error *err) {
+    struct buf content = {0};
+    buf_append(&content, &dummy, sizeof dummy);
+    enum status status = append_image_settings(&content, ckpt, err);
+    if (status == ST_OK && !dummy)
+        status = append_weights(&content, ckpt->dir, err);
+    write_digest(content.data, content.len, hex);
+    buf_free(&content);
+    return status;
 }

@@ -4,11 +4,13 @@
 
 #include "lib/base/json.h"
 
+enum { DIGEST_CHARS = 65 }; /* a SHA-256 in hex, and its NUL */
+
 struct checkpoint {
     char *dir;
     json_t *config;
-    const char *model_type; /* borrowed from config */
-    char fingerprint[65];   /* hex SHA-256 of the config's content; peers must agree on it */
+    const char *model_type;         /* borrowed from config */
+    char fingerprint[DIGEST_CHARS]; /* of the config's content; peers must agree on it */
 };
 
 /* `model` is a folder, or a Hugging Face name that is already in the hub cache (ST_NOT_FOUND
@@ -23,3 +25,7 @@ bool checkpoint_has_tower(const struct checkpoint *ckpt);
  * The caller releases *out. */
 enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **out,
                                       struct error *err);
+/* Tells apart models with one config.json, by the image processor's settings and samples of the
+ * weights. With `dummy` no weights are read. */
+enum status checkpoint_digest_weights(const struct checkpoint *ckpt, bool dummy,
+                                      char hex[DIGEST_CHARS], struct error *err);

@@ -225,6 +225,11 @@ struct stored_tensor *safetensors_find(const struct safetensors *s, const char *
     return bsearch(&key, s->tensors, s->n_tensors, sizeof key, by_name);
 }
 
+const struct stored_tensor *safetensors_list(const struct safetensors *s, size_t *count) {
+    *count = s->n_tensors;
+    return s->tensors;
+}
+
 void safetensors_skip(struct safetensors *s, const char *start) {
     size_t len = strlen(start);
     for (size_t i = 0; i < s->n_tensors; i++)

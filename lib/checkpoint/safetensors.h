@@ -34,6 +34,8 @@ struct safetensors *safetensors_view(const void *file, size_t size, struct error
 void safetensors_close(struct safetensors *s); /* accepts NULL */
 
 struct stored_tensor *safetensors_find(const struct safetensors *s, const char *name); /* or NULL */
+/* All of them, in the order of their names. */
+const struct stored_tensor *safetensors_list(const struct safetensors *s, size_t *count);
 /* Marks as used every tensor whose name starts with this. */
 void safetensors_skip(struct safetensors *s, const char *start);
 const char *safetensors_first_unused(const struct safetensors *s); /* or NULL */

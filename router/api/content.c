@@ -113,7 +113,7 @@ void request_name_content(struct request *r) {
         name_conversation(r);
 }
 
-/* The pixels are what preprocessing made, and the fingerprint covers what the encoder does next. */
+/* The pixels are what preprocessing made, and a router's encoders all do the same with them. */
 struct digest request_name_tile(const struct request *r, const struct image *tile) {
     EVP_MD_CTX *hash = begin_salted(r, "tile");
     digest_add(hash, r->service->fingerprint, strlen(r->service->fingerprint));

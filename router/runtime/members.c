@@ -1,6 +1,7 @@
 #include "router/runtime/members.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/clock.h"
 #include "lib/base/mem.h"
@@ -11,14 +12,29 @@ struct members {
     struct dispatch *dispatch;
     struct metrics *metrics;
     const char *fingerprint;
+    char *weights; /* the first member's; only admit uses it */
     uint32_t row_width;
     struct inbox *events;
     struct listener *listener;
 };
 
+/* They hold for the router's life, since its cache outlives the members that filled it. */
+static enum status agree_on_weights(struct members *m, const Pb__Hello *hello, struct error *err) {
+    if (!m->weights)
+        m->weights = xstrdup(hello->weights);
+    if (strcmp(hello->weights, m->weights) == 0)
+        return ST_OK;
+    return error_set(err, ST_INVALID,
+                     "this %s's weights, --load-format or image processor settings differ from "
+                     "those of the router's first member; to change them, restart the router",
+                     pool_role_name(hello->role));
+}
+
 static enum status admit(void *context, const Pb__Hello *hello, struct error *err) {
-    const struct members *m = context;
+    struct members *m = context;
     enum status status = pool_check_hello(hello, m->fingerprint, m->row_width, err);
+    if (status == ST_OK)
+        status = agree_on_weights(m, hello, err);
     m->metrics->members_refused += status != ST_OK;
     return status;
 }
@@ -83,6 +99,7 @@ void members_close(struct members *m) {
         return;
     listener_close(m->listener);
     inbox_free(m->events);
+    free(m->weights);
     free(m);
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,6 +165,25 @@ def test_a_member_with_another_model_is_turned_away(shared):
     done = run("tessera-worker", FIXTURES / "tiny-llama", "--device", "cpu", env=router.env)
     assert done.returncode == 1
     assert "serves another model" in done.stderr
+    assert len(router.call("/v1/cluster")["members"]) == 2
+
+
+@pytest.mark.parametrize("change", ["weights", "image_std", "dummy"])
+def test_a_member_with_other_weights_or_preprocessing_is_turned_away(shared, tmp_path, change):
+    router, _, _ = shared
+    model = shutil.copytree(FIXTURES / "colour", tmp_path / "m", copy_function=shutil.copyfile)
+    if change == "weights":
+        data = (model / "model.safetensors").read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        (model / "model.safetensors").write_bytes(data[:start] + bytes(4) + data[start + 4 :])
+    if change == "image_std":
+        settings = json.loads((model / "processor_config.json").read_text())
+        settings["image_processor"]["image_std"] = [0.25] * 3
+        (model / "processor_config.json").write_text(json.dumps(settings))
+    flags = ["--load-format", "dummy"] if change == "dummy" else []
+    done = run("tessera-encoder", model, "--device", "cpu", *flags, env=router.env)
+    assert done.returncode == 1
+    assert "differ from those of the router's first member" in done.stderr
     assert len(router.call("/v1/cluster")["members"]) == 2
 
 
