@@ -120,7 +120,8 @@ static bool preempt_one(struct plan *p, struct claim claim) {
     p->admitting = false;
     prefix_publish(&p->s->kv, victim);
     kv_move_out(&p->s->kv, &victim->kv);
-    victim->n_planned = victim->n_cached = victim->spans.next = 0;
+    victim->n_planned = victim->spans.next = 0;
+    victim->n_cached = prefix_length(&p->s->kv, victim); /* it needs no rows before that */
     victim->preemptions++;
     p->s->totals.preemptions++;
     return true;

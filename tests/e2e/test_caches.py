@@ -251,11 +251,27 @@ def test_cancelled_requests_leave_only_what_is_right(warm):
                 wait_until(lambda: warm.members("encoder")[0]["running"], "tiles at the encoder")
             wait_for(warm, num_requests_open=0)
     for cancelled in body, next_turn(body):
-        with contextlib.closing(warm.stream(CHAT, cancelled | {"max_tokens": 3000})) as events:
+        with contextlib.closing(warm.stream(CHAT, cancelled | {"max_tokens": 1500})) as events:
             next(events)
         answer = warm.check(cancelled)
         assert answer.covers(len(answer.prompt))
     wait_until_idle(warm)
+
+
+def test_a_preempted_request_asks_for_no_tile_that_another_still_holds():
+    picture = png(pixels((256, 256), 1))
+    flags = ["--num-gpu-blocks-override", 64, "--max-num-seqs", 4, *NO_EMBEDDINGS]
+    with Cluster(FIXTURES / "tiny-smolvlm", *flags) as server, ThreadPoolExecutor(2) as pool:
+        prompt = server.call(CHAT, about(picture))["usage"]["prompt_tokens"]
+        bodies = [about(picture, numbers(4, i), max_tokens=900 - prompt) for i in range(2)]
+        with counting(server) as grown:
+            with frozen(server.members("worker")[0]["pid"]):
+                replies = [pool.submit(server.call, CHAT, body) for body in bodies]
+                wait_for(server, num_requests_open=2)
+            assert all(reply.result()["usage"]["completion_tokens"] for reply in replies)
+            wait_until_idle(server)
+    assert grown["num_preemptions"] > 0
+    assert grown["tiles_sent"] == 0
 
 
 def test_caches_that_thrash_change_no_reply(cold, warm):
@@ -334,7 +350,7 @@ def test_a_migrated_stream_goes_on_from_the_other_workers_cache(cold):
         (router,), (heir, victim) = fleet.routers, fleet.pool("worker")
         with only_at(fleet, heir):
             router.call(CHAT, body)
-        with contextlib.closing(router.stream(CHAT, body | {"max_tokens": 3500})) as events:
+        with contextlib.closing(router.stream(CHAT, body | {"max_tokens": 1500})) as events:
             with only_at(fleet, victim):
                 first = next(events)
                 victim.popen.send_signal(signal.SIGSTOP)
