@@ -174,11 +174,14 @@ def torment(chaos: Chaos, watched: list[Node], args: argparse.Namespace, outcome
         assert not chaos.active, "the load ended in the middle of a fault"
 
 
-def settle(fleet: Fleet, chaos: Chaos, outcome: Outcome) -> None:
-    """Checks that the cluster is idle, and takes it back to the members that it began with."""
+def read_counters(fleet: Fleet, outcome: Outcome) -> None:
     for name in (*EVIDENCE.values(), *OTHER_COUNTERS):
         counts = [router.metrics()[f"tessera_{name}"] for router in fleet.routers]
         outcome.counters[name] = int(max(counts) if name in SHARED_COUNTERS else sum(counts))
+
+
+def settle(fleet: Fleet, chaos: Chaos, outcome: Outcome) -> None:
+    """Checks that the cluster is idle, and takes it back to the members that it began with."""
     with contextlib.suppress(AssertionError):
         wait_until(lambda: not fleet.busy_gauges(), "the gauges to be zero")
     outcome.problems += fleet.busy_gauges()
@@ -202,6 +205,8 @@ def soak(args: argparse.Namespace, outcome: Outcome) -> None:
         finally:
             outcome.faults = dict(chaos.done)
             (args.output / "faults.log").write_text("\n".join(chaos.history) + "\n")
+            with contextlib.suppress(ConnectionError):  # a router's death is reported already
+                read_counters(fleet, outcome)
         settle(fleet, chaos, outcome)
         for node, before in zip(watched, files, strict=True):
             outcome.files[node.id] = (before, open_files(node))
