@@ -267,7 +267,7 @@ def test_a_preempted_request_asks_for_no_tile_that_another_still_holds():
         with counting(server) as grown:
             with frozen(server.members("worker")[0]["pid"]):
                 replies = [pool.submit(server.call, CHAT, body) for body in bodies]
-                wait_for(server, num_requests_open=2)
+                wait_until(lambda: server.members("worker")[0]["running"] == 2, "the submissions")
             assert all(reply.result()["usage"]["completion_tokens"] for reply in replies)
             wait_until_idle(server)
     assert grown["num_preemptions"] > 0

@@ -55,8 +55,12 @@ def test_preemption_rebuilds_the_recurrent_state_and_the_positions(model, cachin
     with patient(model, caching, "--num-gpu-blocks-override", 19, "--max-num-seqs", 16) as cluster:
         # With pictures alone, whichever is preempted has one.
         names = 8 * ["one picture"] + ["large picture", "two pictures"]
-        check_together(cluster, model, names, "worker")
-        assert cluster.metrics()["tessera_num_preemptions_total"] > 0
+        # Whether pages run out depends on when rows arrive, so one round may have no preemption.
+        for _ in range(20):
+            check_together(cluster, model, names, "worker")
+            if preempted := cluster.metrics()["tessera_num_preemptions_total"]:
+                break
+        assert preempted
 
 
 @pytest.mark.parametrize("model", parity.HYBRID_MODELS)
