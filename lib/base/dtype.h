@@ -5,10 +5,13 @@
 #include <stdint.h>
 #include <string.h>
 
-enum dtype { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
+/* F8 is e4m3: no infinities, one NaN of each sign, and F8_MAX at most. Only weights have it. */
+enum dtype { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_F8 };
+
+enum { F8_MAX = 448 };
 
 static inline size_t dtype_size(enum dtype type) {
-    return type == DTYPE_F32 ? 4 : 2;
+    return type == DTYPE_F32 ? 4 : type == DTYPE_F8 ? 1 : 2;
 }
 
 static inline float bf16_to_f32(uint16_t half) {
@@ -27,5 +30,10 @@ static inline uint16_t f32_to_bf16(float value) {
     return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-/* Copies n values. Neither side need be aligned. F16 is a target only from F16. */
+float f8_to_f32(uint8_t byte);
+/* Rounds to nearest, ties to even, and stops at F8_MAX; NaN stays NaN. */
+uint8_t f32_to_f8(float value);
+
+/* Copies n values, and knows nothing of scales. Neither side need be aligned. F16 is a target only
+ * from F16. */
 void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype from_type, size_t n);

@@ -38,6 +38,22 @@ static void test_number_formats(void **state) {
     assert_memory_equal(wide, ((float[]){1, -2.5F, 0x1p-24F, 65504, -INFINITY}), sizeof wide);
 }
 
+static void test_eight_bit_floats(void **state) {
+    (void)state;
+    float wide[5];
+    dtype_convert(wide, DTYPE_F32, (uint8_t[]){0x38, 0xC2, 0x01, 0x08, 0x7E}, DTYPE_F8, 5);
+    assert_memory_equal(wide, ((float[]){1, -2.5F, 0x1p-9F, 0x1p-6F, 448}), sizeof wide);
+    for (uint8_t byte = 0; byte < 0x7E; byte++) {
+        float low = f8_to_f32(byte), high = f8_to_f32(byte + 1), tie = (low + high) / 2;
+        assert_int_equal(f32_to_f8(low), byte);
+        assert_int_equal(f32_to_f8(nextafterf(tie, low)), byte);
+        assert_int_equal(f32_to_f8(tie), byte + byte % 2);
+        assert_int_equal(f32_to_f8(-nextafterf(tie, high)), 0x80 | (byte + 1));
+    }
+    assert_int_equal(f32_to_f8(-INFINITY), 0xFE);
+    assert_true(isnan(f8_to_f32(f32_to_f8(NAN))));
+}
+
 static void test_error_text_is_always_utf8(void **state) {
     (void)state;
     struct error err;
@@ -65,6 +81,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_utf8),
         cmocka_unit_test(test_number_formats),
+        cmocka_unit_test(test_eight_bit_floats),
         cmocka_unit_test(test_error_text_is_always_utf8),
         cmocka_unit_test(test_fields_keep_the_first_mistake),
     };
