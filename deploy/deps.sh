@@ -6,9 +6,10 @@ set -euo pipefail
 # Debian 12 and Ubuntu 24.04 use the same names. curl is for the request that `serve` prints, and
 # g++ for nvcc. The tests want promtool from prometheus, and systemd-analyze.
 declare -A groups=(
-    [build]="ca-certificates curl g++ gcc libc6-dev libcurl4-openssl-dev libh2o-evloop-dev
-             libjansson-dev libjpeg-dev libnng-dev libpcre2-dev libpng-dev libprotobuf-c-dev
-             libssl-dev libsystemd-dev libutf8proc-dev pkgconf protobuf-c-compiler zlib1g-dev"
+    [build]="ca-certificates curl g++ gcc libc6-dev libcurl4-openssl-dev libgif-dev
+             libh2o-evloop-dev libjansson-dev libjpeg-dev libnng-dev libpcre2-dev libpng-dev
+             libprotobuf-c-dev libssl-dev libsystemd-dev libutf8proc-dev libwebp-dev pkgconf
+             protobuf-c-compiler zlib1g-dev"
     [deb]="dpkg-dev"
     [test]="dpkg-dev iproute2 libcmocka-dev nftables prometheus python3-venv systemd"
     [lint]="clang-format-14 clang-tidy-14 shellcheck"

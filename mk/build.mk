@@ -1,8 +1,8 @@
 # Compiles and links. Each part is every .c file under its folder, so a new file needs no rule.
 
 CFLAGS ?= -O2 -g
-PACKAGES := libh2o-evloop libprotobuf-c libpng libjpeg jansson libpcre2-8 libutf8proc libcurl \
-            openssl
+PACKAGES := libh2o-evloop libprotobuf-c libpng libjpeg libwebp libwebpdemux jansson libpcre2-8 \
+            libutf8proc libcurl openssl
 SYSTEM_INCLUDES = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I $(PACKAGES) 2>/dev/null))
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -DH2O_USE_LIBUV=0 -I. -I$(BUILD)/gen $(SYSTEM_INCLUDES)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
@@ -14,14 +14,14 @@ ifdef SANITIZE
 SANITIZER_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 endif
 # --as-needed leaves each program only the libraries it calls.
-LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -ljansson -lpcre2-8 \
-        -lutf8proc -lcurl -lsystemd -lssl -lcrypto -lz -lm -ldl -pthread
+LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -lwebpdemux -lwebp -lgif \
+        -ljansson -lpcre2-8 -lutf8proc -lcurl -lsystemd -lssl -lcrypto -lz -lm -ldl -pthread
 # For `make dist`. Unlike the newer RUNPATH, an RPATH also finds the libraries' own libraries.
 RPATH := -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/tessera'
 LINK = $(CC) $(CFLAGS) $(SANITIZER_FLAGS) $(RPATH) $(LDFLAGS) -o $@ $(filter %.o,$^) \
        -Wl,--start-group $(filter %.a,$^) -Wl,--end-group
 
-objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(sort $(shell find $(1) -name '*.c' ! -name main.c)))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(sort $(shell find $(1) -name '*.c' ! -name main.c 2>/dev/null)))
 archives = $(patsubst %,$(BUILD)/ar/%.a,$(1))
 
 # part: its name, its folder, and the parts it uses.
@@ -32,12 +32,13 @@ endef
 $(eval $(call part,base,lib/base,))
 $(eval $(call part,options,lib/options,base))
 $(eval $(call part,text,lib/text,base))
+$(eval $(call part,grammar,lib/grammar,base))
 $(eval $(call part,checkpoint,lib/checkpoint,base))
 $(eval $(call part,compute,lib/compute,checkpoint base))
 $(eval $(call part,proto,proto,options base))
-$(eval $(call part,router,router,proto text checkpoint options base))
+$(eval $(call part,router,router,proto grammar text checkpoint options base))
 $(eval $(call part,encoder,encoder,proto compute checkpoint options base))
-$(eval $(call part,worker,worker,proto compute checkpoint options base))
+$(eval $(call part,worker,worker,proto grammar compute checkpoint options base))
 $(eval $(call part,deploy,deploy,checkpoint options base))
 $(eval $(call part,loadtest,loadtest,base))
 
