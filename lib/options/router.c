@@ -28,6 +28,17 @@ const struct flag router_flags[] = {
      .help = "threads that parse requests and cut pictures (default: one a core, 2 to 32)",
      .min = 1, .max = 256},
 
+    {"enable-image-urls", FLAG_BOOL, AT(enable_image_urls), .fallback = "true",
+     .help = "fetch the pictures that requests name by http(s) URL"},
+    {"allowed-media-domains", FLAG_STRING, AT(allowed_media_domains), "HOSTS",
+     .help = "fetch pictures only from these hosts, with commas between"},
+    {"allow-private-image-urls", FLAG_BOOL, AT(allow_private_image_urls), .fallback = "false",
+     .help = "fetch pictures from private, loopback and link-local addresses too"},
+    {"image-fetch-timeout", FLAG_REAL, AT(image_fetch_timeout), "SECONDS", "10",
+     .help = "time for all of a request's pictures to be fetched", .min = 0.1, .max = 3600},
+    {"max-image-redirects", FLAG_INT, AT(max_image_redirects), "N", "5",
+     .help = "the most redirects on the way to one picture", .min = 0, .max = 20},
+
     {"max-body-bytes", FLAG_INT, AT(max_body_bytes), "BYTES", "128MiB",
      .help = "the largest request body", .min = 1, .max = 0x1p30},
     {"max-image-bytes", FLAG_INT, AT(max_image_bytes), "BYTES", "32MiB",
