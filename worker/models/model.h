@@ -37,9 +37,11 @@ struct recurrent_round {
 /* One step's tokens. Every pointer but `caches`, `recurrent` and `rounds` is device memory. */
 struct batch {
     uint32_t n_tokens; /* padding included */
-    /* Sequences of one token take other kernels than the rest, so each kind is a run. */
-    struct seq_run runs[2];
+    /* Sequences of one token take other kernels than the rest, and so do bidirectional ones, so
+     * each kind is a run. */
+    struct seq_run runs[3];
     uint32_t n_runs;
+    bool bidirectional; /* the last run's, which are whole prompts, in attention but not DeltaNet */
     const struct position *positions;
     const uint32_t *page_table;
     const struct deltanet_seq *recurrent_seqs;
@@ -71,8 +73,12 @@ struct model {
     struct shard k_heads, v_heads;
     struct deltanet recurrence; /* only this rank's numbers of heads */
 
-    struct shard tokens;
+    /* A checkpoint with a readout has no head and cannot generate: its logits are the readout's. */
+    bool has_readout;
+    uint32_t n_logits;
+    struct shard tokens, outputs; /* of the vocabulary, and of the logits */
     struct tensor embeddings, head;
+    struct tensor head_rest; /* optional: what rounding to the head's type took from it */
     struct norm final_norm;
 
     /* Sized for the largest batch. The residual stream is F32 on every device. */
@@ -94,8 +100,9 @@ struct model_source {
  * Only rank 0 needs the rows. */
 void model_embed(const struct model *m, const struct batch *b, const int32_t *tokens,
                  struct tensor rows, const int32_t *row_of);
-/* Ends a pass. Every rank gets the whole logits of the tokens at `index`, if there are any; for
- * that a group needs scratch of logits.rows * (vocab + 8 * ranks) values. */
+/* Ends a pass. Every rank gets the logits of the tokens at `index`, if there are any: the first
+ * logits.cols of n_logits, and fewer cost less. A group needs scratch of
+ * logits.rows * (n_logits + 8 * ranks) values. */
 void model_logits(const struct model *m, const struct batch *b, struct tensor logits,
                   const int32_t *index, float *scratch);
 
