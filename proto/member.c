@@ -30,7 +30,7 @@ struct member {
     struct addresses names;
     struct credentials credentials;
     uint64_t drain_ns, patience_ns, tick_ns;
-    char *made_id, host[HOST_NAME_MAX + 1];
+    char *made_id, *made_weights, host[HOST_NAME_MAX + 1];
     Pb__Hello hello;
     struct admin *admin;
     struct dialer *dialer; /* NULL until it joins */
@@ -316,6 +316,9 @@ static void complete_hello(struct member *m) {
     hello->host = m->host;
     hello->pid = (uint32_t)getpid();
     hello->version = TESSERA_VERSION;
+    /* A router of the first release knows nothing of the mode, but keeps unlike digests apart. */
+    if (hello->deterministic)
+        hello->weights = m->made_weights = xasprintf("%s deterministic", hello->weights);
     if (!hello->id)
         hello->id = m->made_id =
             xasprintf("%s-%s-%d", hello->role == PB__ROLE__ROLE_ENCODER ? "encoder" : "worker",
@@ -410,6 +413,7 @@ enum status member_leave(struct member *m, enum status outcome, struct error *er
     credentials_fini(&m->credentials);
     free((void *)m->links);
     free(m->made_id);
+    free(m->made_weights);
     free(m);
     return outcome;
 }

@@ -38,6 +38,7 @@ static bool may_send(const Pb__Message *message, struct party sender) {
     case PB__MESSAGE__BODY_CANCEL:
     case PB__MESSAGE__BODY_PAUSE:
     case PB__MESSAGE__BODY_ROWS:
+    case PB__MESSAGE__BODY_VOCABULARY:
         return sender.is_router && !encoder;
     case PB__MESSAGE__BODY_WANT_ROWS:
     case PB__MESSAGE__BODY_STEP:

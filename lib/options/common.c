@@ -7,6 +7,8 @@ const struct flag common_flags[] = {
      .help = "a checkpoint folder or a Hugging Face name"},
     {"revision", FLAG_STRING, AT(revision), "REV", "main",
      .help = "the branch, tag or commit of a Hugging Face name"},
+    {"lora", FLAG_STRING, AT(lora), "DIR",
+     .help = "a PEFT LoRA adapter to merge into the weights as they are loaded"},
     {"router", FLAG_STRING, AT(router), "URLS",
      .help = "where the router listens and members join, with commas between: tcp://HOST:PORT, "
              "tls://HOST:PORT, ipc:///PATH or local (default: local, a socket private to you)"},

@@ -14,6 +14,7 @@ struct join_options {
 struct common_options {
     const char *model; /* a folder or a Hugging Face name; NULL if not given */
     const char *revision;
+    const char *lora;   /* a PEFT adapter's folder, or NULL */
     const char *router; /* addresses, with commas between; NULL is this user's local socket */
     struct join_options join;
     bool enable_prefix_caching;

@@ -12,5 +12,7 @@ const struct flag device_flags[] = {
     {"gpus", FLAG_STRING, AT(gpus), "LIST",
      .help = "this member's CUDA devices, one for each rank, such as 2,3 (default: from 0 on)"},
     {"enforce-eager", FLAG_BOOL, AT(enforce_eager), .help = "do not use CUDA graphs"},
+    {"deterministic", FLAG_BOOL, AT(deterministic),
+     .help = "give a request the same bits whatever runs beside it and whatever is cached"},
     {0},
 };

@@ -11,7 +11,7 @@ struct device_options {
     enum load_format load_format;
     int64_t threads;  /* 0: one for each core this process may use */
     const char *gpus; /* NULL: the first ones */
-    bool enforce_eager;
+    bool enforce_eager, deterministic;
 };
 
 extern const struct flag device_flags[];

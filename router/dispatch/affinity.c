@@ -45,10 +45,10 @@ static bool is_full(const struct member *worker) {
 }
 
 struct member *affinity_pick_worker(struct affinity *a, const struct pool *pool,
-                                    uint64_t conversation, size_t n_tokens, size_t context) {
-    struct member *best = pool_pick_worker(pool, n_tokens, context);
+                                    uint64_t conversation, size_t n_tokens, struct needs needs) {
+    struct member *best = pool_pick_worker(pool, n_tokens, needs);
     struct member *holder = holder_of(a, pool, conversation);
-    if (!holder || !pool_fits(holder, context) || (is_full(holder) && !is_full(best)))
+    if (!holder || !pool_fits(holder, needs) || (is_full(holder) && !is_full(best)))
         return best;
     /* The holder is spared the prompt, so a long one is worth a longer wait. */
     double limit = TOLERATED_FACTOR * pool_time_at(pool, best, n_tokens) + TOLERATED_SEQUENCES;

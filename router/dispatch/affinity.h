@@ -15,4 +15,4 @@ void affinity_free(struct affinity *a);
 void affinity_note(struct affinity *a, uint64_t conversation, const struct member *worker);
 /* As pool_pick_worker, but the conversation's own worker unless that is much busier. */
 struct member *affinity_pick_worker(struct affinity *a, const struct pool *pool,
-                                    uint64_t conversation, size_t n_tokens, size_t context);
+                                    uint64_t conversation, size_t n_tokens, struct needs needs);

@@ -297,7 +297,7 @@ static struct batch *start_batch(struct batcher *b, struct member *encoder,
 void batcher_start(struct batcher *b, uint64_t now) {
     if (!b->trial) {
         struct tile_source *suspect = TAILQ_FIRST(&b->suspects);
-        isolation_update(&b->isolation, suspect != NULL, 0, now);
+        isolation_update(&b->isolation, suspect != NULL, NO_NEEDS, now);
         if (suspect && isolation_is_ready(&b->isolation))
             b->trial = start_batch(b, b->isolation.held, suspect, now);
     }

@@ -80,10 +80,10 @@ static void end(struct dispatch *d, struct job *job, const struct error *failure
     LIST_REMOVE(job, bucket);
     if (job->feed)
         supply_close(&d->supply, job->feed);
-    void *owner = job->spec.owner;
+    struct job_spec spec = job->spec;
     free(job->tokens);
     free(job);
-    d->config.actions.end(owner, failure);
+    spec.actions->end(spec.owner, failure);
 }
 
 static void advance(struct dispatch *d, uint64_t now) {
@@ -96,11 +96,23 @@ static void advance(struct dispatch *d, uint64_t now) {
     supply_start(&d->supply);
 }
 
+static enum status check_abilities(const struct dispatch *d, const Pb__Submit *settings,
+                                   struct error *err) {
+    if (pool_fits_any(&d->pool, (struct needs){.abilities = abilities_for(settings)}))
+        return ST_OK;
+    return error_set(err, ST_UNAVAILABLE, "no worker that is ready supports %s: upgrade one",
+                     settings->bidirectional ? "bidirectional attention"
+                     : settings->readout     ? "decisions"
+                                             : "structured output");
+}
+
 enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uint64_t now,
                             struct job **out, struct error *err) {
     const struct prompt *prompt = spec->prompt;
     if (!spec->encode_only && !pool_count_ready(&d->pool, PB__ROLE__ROLE_WORKER))
         return error_set(err, ST_UNAVAILABLE, "no worker is ready");
+    if (!spec->encode_only)
+        TRY(check_abilities(d, spec->settings, err));
     if (prompt->n_pictures && !pool_count_ready(&d->pool, PB__ROLE__ROLE_ENCODER))
         return error_set(err, ST_UNAVAILABLE, "no encoder is ready, so only text can be served");
     struct job *job = xmalloc(sizeof *job);
@@ -108,6 +120,7 @@ enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uin
                         .sink = {&d->config.actions, &job->spec, NULL, PB__KEY__INIT},
                         .moved_at = now,
                         .served_at = now};
+    job->spec.actions = spec->actions ? spec->actions : &d->config.actions;
     if (prompt->n_spans && !(job->feed = supply_open(&d->supply, &job->sink, now, err))) {
         free(job);
         return err->code;
@@ -175,7 +188,7 @@ static void on_refusal(struct dispatch *d, struct job *job, struct member *worke
     pool_rest(worker, now);
     /* A client whose request has not begun anywhere is better told at once. */
     if (job_generated(job) > 0 || job->displaced ||
-        pool_pick_worker(&d->pool, job->n_tokens, job_context(job)))
+        pool_pick_worker(&d->pool, job->n_tokens, job_needs(job)))
         return;
     struct error why;
     error_set(&why, ST_BUSY, "the worker turned the request down: %s", reason);
@@ -188,8 +201,23 @@ static bool on_token(struct dispatch *d, struct job *job, const Pb__Output *outp
     job->tokens[job->n_tokens++] = output->token;
     job->moved_at = now;
     placement_note_token(d, job);
-    return d->config.actions.token(job->spec.owner, output) &&
+    return job->spec.actions->token(job->spec.owner, output) &&
            job_generated(job) < job->spec.settings->max_tokens;
+}
+
+static void on_readout(struct dispatch *d, struct job *job, const struct member *worker,
+                       const Pb__Output *output) {
+    const Pb__Readout *asked = job->spec.settings->readout;
+    struct error why;
+    if (asked && output->finish == PB__FINISH__FINISH_READOUT &&
+        output->n_logits == asked->n_rows) {
+        job->spec.actions->readout(job->spec.owner, output);
+        end(d, job, NULL);
+    } else {
+        error_set(&why, ST_INTERNAL, "worker %s sent another kind of answer than was asked for",
+                  worker->hello->id);
+        end(d, job, &why);
+    }
 }
 
 static enum status status_of(const struct job *job, Pb__Finish finish) {
@@ -206,7 +234,11 @@ static void on_output(struct dispatch *d, struct member *worker, const Pb__Outpu
     if (output->finish != PB__FINISH__FINISH_NONE)
         placement_undo(d, job);
     struct error why;
-    if (output->has_token && output->index != job_generated(job)) {
+    bool answers = output->has_token || output->finish == PB__FINISH__FINISH_STOP ||
+                   output->finish == PB__FINISH__FINISH_LENGTH;
+    if (output->finish == PB__FINISH__FINISH_READOUT || (answers && job->spec.settings->readout)) {
+        on_readout(d, job, worker, output);
+    } else if (output->has_token && output->index != job_generated(job)) {
         error_set(&why, ST_INTERNAL, "worker %s sent token %u when %u was due", worker->hello->id,
                   output->index, job_generated(job));
         end(d, job, &why);
@@ -334,7 +366,7 @@ bool dispatch_send_rows(struct dispatch *d) {
 /* The pool that the job waits for and that has no ready member to take it, if there is one. */
 static Pb__Role missing_pool(const struct dispatch *d, const struct job *job,
                              const struct gauges *ready) {
-    if (!job->worker && !job->spec.encode_only && !pool_fits_any(&d->pool, job_context(job)))
+    if (!job->worker && !job->spec.encode_only && !pool_fits_any(&d->pool, job_needs(job)))
         return PB__ROLE__ROLE_WORKER;
     if (!ready->encoders && job->spec.prompt->n_pictures &&
         (supply_is_queued(job->feed) || is_suspect(&job->suspicion)))
@@ -361,10 +393,12 @@ static enum status check_waits(const struct dispatch *d, struct job *job,
         job->moved_at = now;
     bool overdue = now - job->served_at > d->config.pool_wait_ns;
     if (overdue && missing == PB__ROLE__ROLE_WORKER && ready->workers)
+        TRY(check_abilities(d, job->spec.settings, err));
+    if (overdue && missing == PB__ROLE__ROLE_WORKER && ready->workers)
         return error_set(err, ST_UNAVAILABLE,
                          "no worker with a context of %zu tokens became ready within "
                          "--pool-wait-timeout (%g s)",
-                         job_context(job), clock_seconds(d->config.pool_wait_ns));
+                         job_needs(job).context, clock_seconds(d->config.pool_wait_ns));
     if (overdue)
         return error_set(err, ST_UNAVAILABLE,
                          "no %s became ready within --pool-wait-timeout (%g s)",

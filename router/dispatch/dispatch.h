@@ -16,9 +16,9 @@ void dispatch_free(struct dispatch *d);
 const struct pool *dispatch_pool(const struct dispatch *d);
 void dispatch_gauges(const struct dispatch *d, struct gauges *g);
 
-/* Fails with ST_UNAVAILABLE if a pool that the job needs is empty, and with ST_TOO_LARGE if a
- * picture is past a limit; there is then no job, and no action. Otherwise *out is valid until the
- * `end` action, which does not come from this call. */
+/* Fails with ST_UNAVAILABLE if a pool that the job needs has nobody able to take it, and with
+ * ST_TOO_LARGE if a picture is past a limit; there is then no job, and no action. Otherwise *out is
+ * valid until the `end` action, which does not come from this call. */
 enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uint64_t now,
                             struct job **out, struct error *err);
 void dispatch_cancel(struct dispatch *d, struct job *job, uint64_t now);

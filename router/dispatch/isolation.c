@@ -21,19 +21,19 @@ static void set_held(struct isolation *iso, struct member *member, bool held) {
     iso->config->actions.send(member->link, LINK_MESSAGE_OF(HOLD, hold, &body));
 }
 
-static struct member *least_busy(const struct isolation *iso, size_t context) {
+static struct member *least_busy(const struct isolation *iso, struct needs needs) {
     struct member *best = NULL, *member;
     TAILQ_FOREACH(member, &iso->pool->members, entry)
-        if (pool_is_open(member, iso->role) && pool_fits(member, context) &&
+        if (pool_is_open(member, iso->role) && pool_fits(member, needs) &&
             (!best || pool_work(member) < pool_work(best)))
             best = member;
     return best;
 }
 
-void isolation_update(struct isolation *iso, bool suspects_wait, size_t context, uint64_t now) {
+void isolation_update(struct isolation *iso, bool suspects_wait, struct needs needs, uint64_t now) {
     struct member *held = iso->held;
     if (held && (!suspects_wait || held->state != MEMBER_READY ||
-                 held->hold == PB__HOLDER__HOLD_OTHERS || !pool_fits(held, context)))
+                 held->hold == PB__HOLDER__HOLD_OTHERS || !pool_fits(held, needs)))
         set_held(iso, held, false);
     if (!suspects_wait || iso->held) {
         iso->sought_at = 0;
@@ -41,7 +41,7 @@ void isolation_update(struct isolation *iso, bool suspects_wait, size_t context,
     }
     if (!iso->sought_at)
         iso->sought_at = now;
-    struct member *member = least_busy(iso, context);
+    struct member *member = least_busy(iso, needs);
     if (member && (pool_work(member) == 0 || now - iso->sought_at >= iso->patience_ns)) {
         set_held(iso, member, true);
         iso->sought_at = 0;

@@ -34,8 +34,8 @@ struct isolation {
 enum status isolation_blame(const struct isolation *iso, struct suspicion *s, bool alone,
                             struct error *verdict);
 /* Between trials: holds a member while suspects wait, and lets it go when none does. The
- * next suspect's `context` must fit that member; it is 0 for encoders. */
-void isolation_update(struct isolation *iso, bool suspects_wait, size_t context, uint64_t now);
+ * next suspect's needs must fit that member. */
+void isolation_update(struct isolation *iso, bool suspects_wait, struct needs needs, uint64_t now);
 /* Whether a trial may begin on the member that is held. */
 bool isolation_is_ready(const struct isolation *iso);
 /* For any member that leaves. */

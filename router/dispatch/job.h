@@ -20,17 +20,21 @@ struct given_rows {
     uint32_t *first_rows; /* of each span */
 };
 
+struct dispatch_actions;
+
 /* The owner keeps all of it alive and unchanged until the job ends. */
 struct job_spec {
     void *owner;
     const struct prompt *prompt;
-    /* Gives the trace id, priority, sampling and stopping; the dispatcher fills in the rest. */
+    const struct dispatch_actions *actions; /* all but `send`; NULL for the dispatcher's own */
+    /* All but the key, the tokens, their positions and the spans, which the dispatcher fills in. */
     const Pb__Submit *settings;
     struct job_report *report;
     const struct given_rows *given; /* NULL if the spans are tiles */
     bool encode_only; /* the rows go to the owner, and nothing to a worker; there must be a tile */
     const struct digest *contents; /* of each span: the same only for the same rows and salt */
     bool open_ended; /* max_tokens is not the client's, so a shorter context may end it sooner */
+    const Pb__Vocabulary *vocabulary; /* with a grammar; the same for all of a dispatcher's jobs */
 };
 
 /* One picture being cut. */
@@ -49,6 +53,8 @@ struct dispatch_actions {
     void (*cut)(void *owner, uint32_t picture, struct cut *cut);
     /* Each token once and in order, whatever befalls the workers. False ends the job. */
     bool (*token)(void *owner, const Pb__Output *output);
+    /* For a job with a readout, in place of tokens: once, with a logit for each of its rows. */
+    void (*readout)(void *owner, const Pb__Output *output);
     /* For an encode_only job: each span once, its pieces in order. Borrowed for the call. */
     void (*rows)(void *owner, const Pb__Rows *rows);
     /* Once for each job, which no longer exists. `failure` is NULL if it ran to its end or its

@@ -44,11 +44,17 @@ static inline uint32_t job_generated(const struct job *job) {
     return (uint32_t)job->n_tokens - job->spec.prompt->n_tokens;
 }
 
-/* The least max_model_len of a worker that may have it. */
-static inline size_t job_context(const struct job *job) {
-    if (job->spec.open_ended)
-        return job->n_tokens + 1;
-    return (size_t)job->spec.prompt->n_tokens + job->spec.settings->max_tokens;
+static inline uint32_t abilities_for(const Pb__Submit *settings) {
+    return (settings->readout ? PB__ABILITY__ABILITY_READOUT : 0) |
+           (settings->bidirectional ? PB__ABILITY__ABILITY_BIDIRECTIONAL : 0) |
+           (settings->grammar.len ? PB__ABILITY__ABILITY_GRAMMAR : 0);
+}
+
+static inline struct needs job_needs(const struct job *job) {
+    const struct job_spec *spec = &job->spec;
+    size_t asked = (size_t)spec->prompt->n_tokens + spec->settings->max_tokens;
+    return (struct needs){spec->open_ended ? job->n_tokens + 1 : asked,
+                          abilities_for(spec->settings)};
 }
 
 /* ---- placement.c: which worker has each job ---- */

@@ -15,6 +15,15 @@ void placement_file(struct job *job, struct job_list *list) {
     job->list = list;
 }
 
+static void send_vocabulary(struct dispatch *d, struct job *job) {
+    if (!job->spec.settings->grammar.len || job->worker->has_vocabulary)
+        return;
+    job->worker->has_vocabulary = true;
+    d->config.actions.send(
+        job->worker->link,
+        LINK_MESSAGE_OF(VOCABULARY, vocabulary, (Pb__Vocabulary *)job->spec.vocabulary));
+}
+
 static void send_submit(struct dispatch *d, struct job *job) {
     const struct prompt *prompt = job->spec.prompt;
     Pb__Span *spans = xcalloc(prompt->n_spans, sizeof *spans);
@@ -65,6 +74,7 @@ static void place(struct dispatch *d, struct job *job, struct member *worker) {
     d->config.metrics->stream_migrations += job_generated(job) > 0;
     job->sink.link = worker->link;
     placement_note_holder(d, job->spec.settings->conversation, worker);
+    send_vocabulary(d, job);
     send_submit(d, job);
     if (job->paused)
         placement_send_pause(d, job);
@@ -127,7 +137,7 @@ static struct job *next_suspect(const struct dispatch *d) {
     struct job *job;
     TAILQ_FOREACH(job, &d->suspects, entry)
         if ((!job->spec.prompt->n_pictures || has_encoder(d)) &&
-            pool_fits_any(&d->pool, job_context(job)))
+            pool_fits_any(&d->pool, job_needs(job)))
             break;
     return job;
 }
@@ -139,7 +149,7 @@ static void start_trial(struct dispatch *d, uint64_t now) {
     if (d->on_trial)
         return;
     job = next_suspect(d);
-    isolation_update(&d->isolation, job != NULL, job ? job_context(job) : 0, now);
+    isolation_update(&d->isolation, job != NULL, job ? job_needs(job) : NO_NEEDS, now);
     if (!job || !d->isolation.held)
         return;
     placement_vacate(d, d->isolation.held);
@@ -153,12 +163,11 @@ void placement_start(struct dispatch *d, uint64_t now) {
     start_trial(d, now);
     for (struct job *job = TAILQ_FIRST(&d->unplaced), *next; job; job = next) {
         next = TAILQ_NEXT(job, entry);
-        struct member *worker =
-            affinity_pick_worker(d->affinity, &d->pool, job->spec.settings->conversation,
-                                 job->n_tokens, job_context(job));
+        struct member *worker = affinity_pick_worker(
+            d->affinity, &d->pool, job->spec.settings->conversation, job->n_tokens, job_needs(job));
         if (worker)
             place(d, job, worker);
-        else if (!pool_pick_worker(&d->pool, 0, 0))
+        else if (!pool_pick_worker(&d->pool, 0, NO_NEEDS))
             break; /* none is open, even to a shorter job */
     }
 }

@@ -212,14 +212,15 @@ bool pool_is_open(const struct member *member, Pb__Role role) {
            member->hold != PB__HOLDER__HOLD_OTHERS;
 }
 
-bool pool_fits(const struct member *member, size_t context) {
-    return context <= member->hello->max_model_len;
+bool pool_fits(const struct member *member, struct needs needs) {
+    return needs.context <= member->hello->max_model_len &&
+           !(needs.abilities & ~member->hello->abilities);
 }
 
-bool pool_fits_any(const struct pool *pool, size_t context) {
+bool pool_fits_any(const struct pool *pool, struct needs needs) {
     const struct member *member;
     TAILQ_FOREACH(member, &pool->members, entry)
-        if (is_ready(member, PB__ROLE__ROLE_WORKER) && pool_fits(member, context))
+        if (is_ready(member, PB__ROLE__ROLE_WORKER) && pool_fits(member, needs))
             return true;
     return false;
 }
@@ -268,11 +269,11 @@ double pool_time_at(const struct pool *pool, const struct member *worker, size_t
     return crowding(worker, n_tokens) * pool_slowness(pool, worker);
 }
 
-struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, size_t context) {
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, struct needs needs) {
     double pace = best_pace(pool, PB__ROLE__ROLE_WORKER), soonest = 0;
     struct member *best = NULL, *member;
     TAILQ_FOREACH(member, &pool->members, entry) {
-        if (!pool_is_open(member, PB__ROLE__ROLE_WORKER) || !pool_fits(member, context))
+        if (!pool_is_open(member, PB__ROLE__ROLE_WORKER) || !pool_fits(member, needs))
             continue;
         double time = crowding(member, n_tokens) * slowness(member, pace);
         if (!best || time < soonest) {

@@ -28,6 +28,7 @@ struct member {
     uint64_t rests_until; /* after it turned work down; or 0 */
     Pb__Holder hold;      /* whose suspects it is kept for, by its own word */
     bool held_here;       /* this router has asked for it */
+    bool has_vocabulary;  /* worker: it has been sent */
 
     /* Its recent speed: the time that so many decode steps, or patches, took. */
     double spent_ns, units;
@@ -37,6 +38,14 @@ struct member {
     uint64_t patches; /* in them */
     bool has_large;   /* one of them is a tile past max_batch_patches */
 };
+
+/* What a job asks of its worker. */
+struct needs {
+    size_t context;     /* the least max_model_len */
+    uint32_t abilities; /* bits of Pb__Ability */
+};
+
+#define NO_NEEDS ((struct needs){0})
 
 struct pool {
     TAILQ_HEAD(, member) members; /* with the last few that have gone */
@@ -70,10 +79,9 @@ struct pool_counters *pool_counters(const struct pool *pool, Pb__Role role);
 uint32_t pool_count_ready(const struct pool *pool, Pb__Role role);
 /* Whether it is ready, and neither resting nor held. */
 bool pool_is_open(const struct member *member, Pb__Role role);
-/* Whether a sequence of `context` tokens fits it. 0 fits any member. */
-bool pool_fits(const struct member *member, size_t context);
-/* Whether it fits some ready worker. */
-bool pool_fits_any(const struct pool *pool, size_t context);
+bool pool_fits(const struct member *member, struct needs needs);
+/* Whether they fit some ready worker. */
+bool pool_fits_any(const struct pool *pool, struct needs needs);
 /* Whether it has nothing from any router. */
 bool pool_is_idle(const struct member *member);
 /* A worker's requests or an encoder's patches, from all routers. */
@@ -84,6 +92,6 @@ double pool_pace(const struct member *member);
 double pool_slowness(const struct pool *pool, const struct member *member);
 /* In proportion to the time that one more request would take there: 1 at an idle worker. */
 double pool_time_at(const struct pool *pool, const struct member *worker, size_t n_tokens);
-/* Of the open workers that `context` fits, the one to finish this prompt soonest; or NULL. */
-struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, size_t context);
+/* Of the open workers that the needs fit, the one to finish this prompt soonest; or NULL. */
+struct member *pool_pick_worker(const struct pool *pool, size_t n_tokens, struct needs needs);
 void pool_gauges(const struct pool *pool, struct gauges *g);

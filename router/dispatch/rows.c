@@ -14,7 +14,7 @@ uint32_t rows_send_piece(struct row_sink *sink, uint32_t span, const struct row_
     body.rows.data = run->data + (from - run->first_row) * run->row_bytes;
     body.rows.len = count * run->row_bytes;
     if (sink->job->encode_only)
-        sink->actions->rows(sink->job->owner, &body);
+        sink->job->actions->rows(sink->job->owner, &body);
     else
         sink->actions->send(sink->link, LINK_MESSAGE_OF(ROWS, rows, &body));
     return count;

@@ -436,7 +436,7 @@ static bool start_cut(struct supply *s, struct feed *feed) {
     s->n_cuts++;
     move_to(feed, NULL); /* its next picture waits behind other requests' */
     review(s, feed);
-    s->config->actions.cut(feed->source.job->owner, p, cut);
+    feed->source.job->actions->cut(feed->source.job->owner, p, cut);
     return true;
 }
 

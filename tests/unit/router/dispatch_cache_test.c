@@ -187,17 +187,17 @@ static void test_affinity_is_bounded_and_passes_a_full_or_draining_worker(void *
     struct affinity *a = affinity_new();
     for (uint64_t conversation = 0; conversation <= AFFINITY_CONVERSATIONS + 1; conversation++)
         affinity_note(a, conversation, second);
-    assert_ptr_equal(affinity_pick_worker(a, pool, 0, 1, 0), first);
-    assert_ptr_equal(affinity_pick_worker(a, pool, 1, 1, 0), first);
-    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 1, 0), second);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 0, 1, NO_NEEDS), first);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 1, 1, NO_NEEDS), first);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 1, NO_NEEDS), second);
     second->for_others = second->hello->max_num_seqs - 1;
-    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 1, 0), first);
-    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, 0), second);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 1, NO_NEEDS), first);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, NO_NEEDS), second);
     second->for_others++;
-    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, 0), first);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, NO_NEEDS), first);
     second->for_others = 0;
     world_drain(&w->peers[2]);
-    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, 0), first);
+    assert_ptr_equal(affinity_pick_worker(a, pool, 2, 4000, NO_NEEDS), first);
     affinity_free(a);
     finish(w);
 }

@@ -181,7 +181,8 @@ struct world *world_new(struct dispatch_config config) {
     w->open_ended = w->rows_wait = false;
     w->kind = JOB_PICTURES;
     w->tile_patches = TILE_PATCHES;
-    config.actions = (struct dispatch_actions){on_send, on_cut, on_token, take_rows, on_end};
+    config.actions =
+        (struct dispatch_actions){on_send, on_cut, on_token, .rows = take_rows, on_end};
     config.metrics = &w->metrics;
     config.max_cuts = config.max_cuts ? config.max_cuts : COUNT_OF(w->cuts);
     config.pixel_memory = config.pixel_memory ? config.pixel_memory : UINT32_MAX;
@@ -373,7 +374,7 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
     choose_tiles(c, tiles_each);
     struct job_spec spec = {c,
                             &c->prompt,
-                            &c->settings,
+                            .settings = &c->settings,
                             &c->report,
                             .contents = c->contents,
                             .open_ended = w->open_ended,
