@@ -16,7 +16,8 @@
 #include "lib/compute/tensor.h"
 
 /* Seeded values, uniform with this mean and deviation. Row i starts at index first + i * pitch of
- * the seed's stream, so a part of a matrix gets the values that the whole would have there. */
+ * the seed's stream, so a part of a matrix gets the values that the whole would have there. FP8 is
+ * stored divided by its scales, which are already set. */
 struct random_op {
     struct tensor y;
     uint64_t seed, first, pitch;
@@ -312,6 +313,10 @@ struct device {
     char name[96];
     enum dtype act;
     bool is_gpu;
+    /* A row's bits must not depend on the other rows. Kernels and orders of summation then follow
+     * from `decoding`, the weights' shapes and a sequence's own lengths, and from nothing else. */
+    bool deterministic;
+    bool decoding; /* every row being queued is a generated token, and not a prompt's or a tile's */
     struct group group;
     uint32_t sharers;   /* ranks of the group on this GPU, this one included */
     struct error error; /* the first failure */

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 
 #include "lib/base/version.h"
 
@@ -22,6 +23,26 @@ bool cuda_check(device *d, cudaError_t result, const char *what) {
     if (result != cudaSuccess)
         cuda_fail(d, what, cudaGetErrorString(result));
     return result == cudaSuccess;
+}
+
+void launch_kernel(device *d, const Launch &l, const void *kernel, void **args) {
+    CudaDevice *c = cuda(d);
+    auto [limit, fresh] = c->shared_limits.try_emplace(kernel, 0);
+    /* Kernels share a multiprocessor only if they divide its memory in the same way. */
+    if (fresh && l.early && c->hopper)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared);
+    if (l.shared_bytes > limit->second) {
+        limit->second = l.shared_bytes;
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             int(l.shared_bytes));
+    }
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config{l.grid, l.block, l.shared_bytes, c->stream, &early, 0};
+    config.numAttrs = l.early && c->hopper;
+    cuda_check(d, cudaLaunchKernelExC(&config, kernel, args), l.name);
 }
 
 namespace {
@@ -211,6 +232,8 @@ tessera_cuda_open(const char *version, const struct group *group, const uint32_t
         cards_repeat |= std::count(cards, cards + r, cards[r]) > 0;
     }
     c->multiprocessors = uint32_t(card.multiProcessorCount);
+    const char *portable = getenv("TESSERA_CUDA_PORTABLE");
+    c->hopper = card.major == 9 && !(portable && strcmp(portable, "1") == 0);
     snprintf(c->name, sizeof c->name, "cuda (%.80s)", card.name);
     cuda_check(c, cudaSetDevice(index), "choosing the GPU");
     cuda_check(c, cudaStreamCreateWithFlags(&c->stream, cudaStreamNonBlocking), "opening the GPU");

@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
+#include <unordered_map>
+
 #include "lib/base/macros.h"
 #include "lib/compute/ops.h"
 
@@ -13,13 +15,15 @@ using bf16 = __nv_bfloat16;
 struct Blas;
 struct Nccl;
 
-/* For cuBLASLt and for split attention, which never run at once. */
+/* For one op at a time: cuBLASLt, split products and split attention. */
 constexpr size_t WORKSPACE_BYTES = 64 << 20;
 
 struct CudaDevice : device {
     cudaStream_t stream;
     cudaEvent_t fences[DEVICE_FENCES];
     uint32_t multiprocessors;
+    bool hopper; /* sm_90a's kernels and dependent launches may be used */
+    std::unordered_map<const void *, size_t> shared_limits; /* of the kernels set up so far */
     void *workspace;
     /* In host memory. Large norms, which every layer of a long step has, each write a new value. */
     volatile uint32_t *progress;
@@ -41,15 +45,21 @@ struct Launch {
     const char *name;
     dim3 grid, block;
     size_t shared_bytes = 0;
+    /* It may start while earlier kernels still run, so every thread of it calls await_inputs. */
+    bool early = false;
 };
 
-template <class... Params, class... Args>
-void launch(device *d, const Launch &l, void (*kernel)(Params...), const Args &...args) {
-    if (l.shared_bytes > 48 << 10)
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             int(l.shared_bytes));
-    kernel<<<l.grid, l.block, l.shared_bytes, cuda(d)->stream>>>(args...);
-    cuda_check(d, cudaGetLastError(), l.name);
+constexpr bool EARLY = true;
+
+void launch_kernel(device *d, const Launch &l, const void *kernel, void **args);
+
+template <class T>
+using Exactly = typename std::enable_if<true, T>::type;
+
+template <class... Params>
+void launch(device *d, const Launch &l, void (*kernel)(Params...), Exactly<Params>... args) {
+    void *pointers[] = {&args...};
+    launch_kernel(d, l, reinterpret_cast<const void *>(kernel), pointers);
 }
 
 /* Cuts an op's scratch into aligned arrays. From NULL, it only adds up their size. */

@@ -13,6 +13,22 @@ DEVICE T *row_of(const tensor &t, size_t row) {
     return static_cast<T *>(t.data) + row * t.stride;
 }
 
+/* Lets the next kernel start, if it is launched as `early`, once every block has called this. */
+DEVICE void release_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Waits until all earlier kernels are done. Before it, an `early` kernel writes no device memory,
+ * and reads only what no kernel writes: weights, and tables that were uploaded. No thread may leave
+ * without it, or the next kernel could overtake those earlier ones. */
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 DEVICE uint32_t pack(float low, float high) {
     __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return *reinterpret_cast<uint32_t *>(&pair);

@@ -30,7 +30,7 @@ static struct tensor pool(uint32_t mebi_values, float std) {
 /* The index-th matrix of this shape in a pool, wrapping around. */
 static struct tensor view(struct tensor from, enum dtype type, uint32_t rows, uint32_t cols,
                           uint32_t index) {
-    struct tensor t = {from.data, type, rows, cols, cols};
+    struct tensor t = {from.data, type, rows, cols, .stride = cols};
     t.data = tensor_row(t, rows * (index % (tensor_bytes(from) / MAX(tensor_bytes(t), 1))));
     return t;
 }

@@ -20,7 +20,8 @@ static struct deltanet_op make_op(struct rig *rig, struct device *d, const struc
     struct deltanet_op op = {.net = {c->k_heads, c->v_heads}};
     uint32_t channels = deltanet_channels(&op.net), values = c->v_heads * DIM;
     op.net.taps = rig_tensor(rig, DTYPE_F32, 1, channels * DELTANET_TAPS, 0.5F);
-    op.net.a_log = (struct tensor){device_constant(d, a_log, sizeof a_log), DTYPE_F32, 1, 6, 6};
+    op.net.a_log =
+        (struct tensor){device_constant(d, a_log, sizeof a_log), DTYPE_F32, 1, 6, .stride = 6};
     op.net.dt_bias = rig_tensor(rig, DTYPE_F32, 1, c->v_heads, 1);
     op.net.norm = (struct norm){NORM_RMS, 1e-6F, .gain = rig_tensor(rig, DTYPE_F32, 1, DIM, 1)};
     op.x = rig_tensor(rig, d->act, rows, channels + values + 2 * c->v_heads, 1);
@@ -64,7 +65,7 @@ static void run_deltanet(struct rig *rig, struct device *d, const void *params) 
         run_step(d, op, seqs, rig_is_oracle(rig) ? totals : c->lens[step]);
     rig_report_norms(rig, op.y);
     rig_report_norms(rig, (struct tensor){op.states, DTYPE_F32, (SEQS + 1) * c->v_heads, DIM * DIM,
-                                          (size_t)DIM * DIM});
+                                          .stride = (size_t)DIM * DIM});
 }
 
 static void test_any_cut_gives_the_same_outputs_and_state(void **state) {

@@ -17,7 +17,7 @@ struct rope_case {
 /* With a cache, only the queries of qkv are specified afterwards. */
 static void report_queries(struct rig *rig, struct device *d, struct tensor qkv, uint32_t width) {
     for (uint32_t r = 0; r < qkv.rows; r++)
-        rig_report(rig, (struct tensor){tensor_row(qkv, r), d->act, 1, width, width});
+        rig_report(rig, (struct tensor){tensor_row(qkv, r), d->act, 1, width, .stride = width});
 }
 
 static void run_rope_store(struct rig *rig, struct device *d, const void *params) {
