@@ -56,6 +56,7 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     hello.fingerprint = (char *)ckpt->fingerprint;
     hello.dummy_weights = dummy;
     hello.weights = weights;
+    hello.deterministic = o->device.deterministic;
     hello.row_width = info->row_width;
     hello.max_batch_patches = info->max_patches;
     hello.max_tile_patches = info->max_tile_patches;

@@ -110,7 +110,8 @@ static void queue_step(struct runner *r, const struct order *order) {
     model_embed(m, &batch, t.tokens, r->rows, t.row_of);
     m->run_layers(m, &batch);
     struct tensor logits = tensor_rows(r->logits, 0, size.n_samples);
-    model_logits(m, &batch, logits, t.sample_tokens, r->scores.data);
+    model_finish(m, &batch, t.sample_tokens, size.n_samples);
+    model_logits(m, logits, r->scores.data);
     /* Every rank samples the same token, and so has it for the next step. */
     if (size.n_samples)
         d->op->sample(d, &(struct sample_op){r->results->sampled, logits, r->scores, t.samples,

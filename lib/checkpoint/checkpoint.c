@@ -10,6 +10,7 @@
 #include "lib/base/macros.h"
 #include "lib/checkpoint/hub.h"
 #include "lib/checkpoint/safetensors.h"
+#include "lib/checkpoint/settings.h"
 
 enum { SAMPLED_TENSORS = 256, SAMPLE_BYTES = 1024 };
 
@@ -38,11 +39,28 @@ static enum status take_fingerprint(struct checkpoint *ckpt, struct error *err) 
     return ST_OK;
 }
 
+static enum status read_decision_config(struct checkpoint *ckpt, struct error *err) {
+    ckpt->has_readout = file_exists(ckpt->dir, "decision_config.json");
+    if (!ckpt->has_readout)
+        return ST_OK;
+    json_t *config;
+    TRY(json_read_file(ckpt->dir, "decision_config.json", &config, err));
+    err->code = ST_OK;
+    struct fields f = {config, err, "decision_config.json: "};
+    ckpt->bidirectional = setting_choice(
+        &f, "attention_mode", (const char *const[]){"causal", "noncausal_full_attention", NULL});
+    ckpt->readout_is_bf16 =
+        setting_choice(&f, "readout_dtype", (const char *const[]){"float32", "bfloat16", NULL});
+    json_decref(config);
+    return err->code;
+}
+
 static enum status read_config(struct checkpoint *ckpt, struct error *err) {
     TRY(json_read_file(ckpt->dir, "config.json", &ckpt->config, err));
     ckpt->model_type = json_string_value(json_object_get(ckpt->config, "model_type"));
     if (!ckpt->model_type)
         return error_set(err, ST_INVALID, "%s/config.json names no model_type", ckpt->dir);
+    TRY(read_decision_config(ckpt, err));
     return take_fingerprint(ckpt, err);
 }
 

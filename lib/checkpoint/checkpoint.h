@@ -11,6 +11,10 @@ struct checkpoint {
     json_t *config;
     const char *model_type;         /* borrowed from config */
     char fingerprint[DIGEST_CHARS]; /* of the config's content; peers must agree on it */
+
+    /* From decision_config.json, which marks a checkpoint with a readout in place of a head. */
+    bool has_readout, bidirectional;
+    bool readout_is_bf16; /* it is rounded to that before use */
 };
 
 /* `model` is a folder, or a Hugging Face name that is already in the hub cache (ST_NOT_FOUND

@@ -61,8 +61,6 @@ void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied, bool
     cut.may_be_longer = padded;
     m->embeddings = weights_cut(w, "embed_tokens.weight", m->tokens.n, m->hidden, cut);
     weights_scope(w, "%s", "");
-    m->n_logits = m->vocab;
-    m->outputs = m->tokens;
     m->head = tied && !weights_has(w, "lm_head.weight")
                   ? m->embeddings
                   : weights_cut(w, "lm_head.weight", m->tokens.n, m->hidden, cut);
@@ -115,15 +113,20 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
         .v = cache->v,
         .heads = m->heads,
         .page_table = b->page_table,
+        .causal = !b->bidirectional,
         .window = m->window[index],
     };
+    if (b->bidirectional) {
+        op.k = tensor_cols(qkv, op.y.cols, m->heads.kv * m->heads.dim);
+        op.v = tensor_cols(qkv, op.y.cols + op.k.cols, op.k.cols);
+        op.page_table = NULL;
+    }
     if (m->gated)
         op.gate = tensor_cols(qkv, qkv.cols - op.y.cols, op.y.cols);
     for (const struct seq_run *run = b->runs; run < b->runs + b->n_runs; run++) {
         op.seqs = cache->seqs + run->first;
         op.n_seqs = run->n;
         op.max_q_len = run->max_len;
-        op.causal = !b->bidirectional || run + 1 < b->runs + b->n_runs;
         d->op->attention(d, &op);
     }
     residual_add(m, b, m->attended, a->out, 1);
@@ -256,48 +259,35 @@ void model_embed(const struct model *m, const struct batch *b, const int32_t *to
                                                  tokens, row_of, m->tokens.first});
 }
 
-static void apply_head(const struct model *m, struct tensor y) {
-    struct linear_op op = {.y = y, .x = m->normed, .w = tensor_rows(m->head, 0, y.cols)};
-    if (!y.cols)
-        return;
-    m->dev->op->linear(m->dev, &op);
-    op.w = tensor_rows(m->head_rest, 0, y.cols);
-    op.accumulate = true;
-    if (op.w.data)
-        m->dev->op->linear(m->dev, &op);
-}
-
-/* How many of a rank's logits are among the first `wanted`. */
-static uint32_t wanted_part(struct shard outputs, uint32_t wanted) {
-    return MIN(outputs.n, wanted - MIN(wanted, outputs.first));
-}
-
-void model_logits(const struct model *m, const struct batch *b, struct tensor logits,
-                  const int32_t *index, float *scratch) {
-    struct device *d = m->dev;
-    struct group g = d->group;
-    uint32_t n = logits.rows, wanted = MIN(logits.cols, m->n_logits);
+void model_finish(const struct model *m, const struct batch *b, const int32_t *index, uint32_t n) {
     if (!n)
         return;
     sum_parts(m, b);
-    d->op->norm(d,
-                &(struct norm_op){tensor_rows(m->normed, 0, n), m->residual, m->final_norm, index});
-    if (g.size == 1) {
-        apply_head(m, tensor_cols(logits, 0, wanted));
+    m->dev->op->norm(
+        m->dev, &(struct norm_op){tensor_rows(m->normed, 0, n), m->residual, m->final_norm, index});
+}
+
+void model_logits(const struct model *m, struct tensor logits, float *scratch) {
+    struct device *d = m->dev;
+    struct group g = d->group;
+    uint32_t n = logits.rows, stride = shard_vocab_stride(g.size, m->vocab);
+    if (!n)
         return;
-    }
     struct tensor parts = {.data = scratch,
                            .type = DTYPE_F32,
                            .rows = g.size * n,
-                           .cols = wanted_part(m->outputs, wanted),
-                           .stride =
-                               MIN(shard_vocab_stride(g.size, m->n_logits), ROUND_UP(wanted, 8))};
-    apply_head(m, tensor_rows(parts, g.rank * n, n));
-    d->op->all_gather(d, scratch, n * parts.stride);
+                           .cols = m->tokens.n,
+                           .stride = stride};
+    d->op->linear(d,
+                  &(struct linear_op){.y = g.size > 1 ? tensor_rows(parts, g.rank * n, n) : logits,
+                                      .x = m->normed,
+                                      .w = m->head});
+    if (g.size == 1)
+        return;
+    d->op->all_gather(d, scratch, (size_t)n * stride);
     for (g.rank = 0; g.rank < g.size; g.rank++) {
-        struct shard outputs = shard_vocab(&g, m->n_logits);
-        if (outputs.first < wanted)
-            d->op->copy(d, tensor_cols(logits, outputs.first, wanted_part(outputs, wanted)),
-                        tensor_rows(parts, g.rank * n, n));
+        struct shard tokens = shard_vocab(&g, m->vocab);
+        d->op->copy(d, tensor_cols(logits, tokens.first, tokens.n),
+                    tensor_rows(parts, g.rank * n, n));
     }
 }

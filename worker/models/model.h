@@ -37,11 +37,12 @@ struct recurrent_round {
 /* One step's tokens. Every pointer but `caches`, `recurrent` and `rounds` is device memory. */
 struct batch {
     uint32_t n_tokens; /* padding included */
-    /* Sequences of one token take other kernels than the rest, and so do bidirectional ones, so
-     * each kind is a run. */
-    struct seq_run runs[3];
+    /* Sequences of one token take other kernels than the rest, so each kind is a run. */
+    struct seq_run runs[2];
     uint32_t n_runs;
-    bool bidirectional; /* the last run's, which are whole prompts, in attention but not DeltaNet */
+    /* Attention, but not DeltaNet, sees the tokens after a query too. Every sequence is then a
+     * whole prompt, and of a layer's cache only `seqs` is set. */
+    bool bidirectional;
     const struct position *positions;
     const uint32_t *page_table;
     const struct deltanet_seq *recurrent_seqs;
@@ -73,12 +74,9 @@ struct model {
     struct shard k_heads, v_heads;
     struct deltanet recurrence; /* only this rank's numbers of heads */
 
-    /* A checkpoint with a readout has no head and cannot generate: its logits are the readout's. */
-    bool has_readout;
-    uint32_t n_logits;
-    struct shard tokens, outputs; /* of the vocabulary, and of the logits */
+    struct shard tokens;
     struct tensor embeddings, head;
-    struct tensor head_rest; /* optional: what rounding to the head's type took from it */
+    struct tensor readout; /* F32, whole on every rank. A model that has one has no head. */
     struct norm final_norm;
 
     /* Sized for the largest batch. The residual stream is F32 on every device. */
@@ -100,11 +98,12 @@ struct model_source {
  * Only rank 0 needs the rows. */
 void model_embed(const struct model *m, const struct batch *b, const int32_t *tokens,
                  struct tensor rows, const int32_t *row_of);
-/* Ends a pass. Every rank gets the logits of the tokens at `index`, if there are any: the first
- * logits.cols of n_logits, and fewer cost less. A group needs scratch of
- * logits.rows * (n_logits + 8 * ranks) values. */
-void model_logits(const struct model *m, const struct batch *b, struct tensor logits,
-                  const int32_t *index, float *scratch);
+/* Ends a pass: the first n rows of `normed` become the last hidden states of the tokens at `index`,
+ * on every rank. */
+void model_finish(const struct model *m, const struct batch *b, const int32_t *index, uint32_t n);
+/* Every rank gets the whole logits of the first logits.rows of those, if there are any; for that a
+ * group needs scratch of logits.rows * (vocab + 8 * ranks) values. */
+void model_logits(const struct model *m, struct tensor logits, float *scratch);
 
 /* Picks the family by model_type. Release the result with free. NULL on failure. */
 struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool dummy,
