@@ -47,6 +47,8 @@ static void name_picture(struct request *r, uint32_t index) {
     EVP_MD_CTX *hash = begin_salted(r, "picture");
     digest_add(hash, r->images[index].data, r->images[index].len);
     digest_add(hash, &picture->tiling, sizeof picture->tiling);
+    if (r->images[index].as_stored)
+        digest_add(hash, "as stored", 9);
     struct digest whole = digest_end(hash);
     for (uint32_t i = 0; i < picture->n_spans; i++) {
         hash = digest_begin();

@@ -27,7 +27,7 @@ static uint8_t *new_image(struct request *r, size_t room, struct error *err) {
         return NULL;
     }
     r->images = xrealloc(r->images, r->n_images + 1, sizeof *r->images);
-    r->images[r->n_images++] = (struct image_file){data, 0};
+    r->images[r->n_images++] = (struct image_file){.data = data};
     return data;
 }
 

@@ -32,9 +32,11 @@ static void write_pictures(const struct prompt *prompt, struct buf *out) {
         json_out_comma(out);
         buf_printf(out,
                    "{\"original\":{\"width\":%u,\"height\":%u},"
-                   "\"resized\":{\"width\":%u,\"height\":%u},\"tiles\":%u,\"rows\":%u}",
+                   "\"resized\":{\"width\":%u,\"height\":%u},\"tiles\":%u,\"rows\":%u,"
+                   "\"grid\":{\"columns\":%u,\"rows\":%u},\"overview\":%s}",
                    p->original.width, p->original.height, p->resized.width, p->resized.height,
-                   p->n_spans, rows);
+                   p->n_spans, rows, p->tiling.columns, p->tiling.rows,
+                   p->tiling.thumbnail == THUMBNAIL_NONE ? "false" : "true");
     }
     buf_printf(out, "],\"tiles\":%u,\"image_rows\":%u", prompt->n_spans, all_rows);
 }

@@ -2,44 +2,21 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "lib/base/macros.h"
 #include "router/image/format.h"
 #include "router/image/orientation.h"
 
-static const struct signature {
-    const char *name;
-    size_t offset;
-    const char *bytes;
-    const struct image_format *format; /* NULL: known only so that the refusal can name it */
-} SIGNATURES[] = {
-    {"PNG", 0, "\x89PNG\r\n\x1a\n", &FORMAT_PNG},
-    {"JPEG", 0, "\xff\xd8\xff", &FORMAT_JPEG},
-    {"WebP", 8, "WEBP", NULL},
-    {"GIF", 0, "GIF8", NULL},
-    {"AVIF", 4, "ftypavi", NULL},
-    {"HEIC", 4, "ftyphei", NULL},
-    {"TIFF", 0, "II*", NULL},
-    {"TIFF", 0, "MM", NULL},
-    {"BMP", 0, "BM", NULL},
-    {"PDF", 0, "%PDF", NULL},
-    {"SVG", 0, "<svg", NULL},
-};
-
-/* NULL on failure, which is ST_INVALID. */
-static const struct image_format *find_format(struct image_file file, struct error *err) {
-    for (size_t i = 0; i < COUNT_OF(SIGNATURES); i++) {
-        const struct signature *s = &SIGNATURES[i];
-        size_t len = strlen(s->bytes);
-        if (file.len < s->offset + len || memcmp(file.data + s->offset, s->bytes, len) != 0)
-            continue;
-        if (!s->format)
-            error_set(err, ST_INVALID, "%s is not supported; send PNG or JPEG", s->name);
-        return s->format;
-    }
-    error_set(err, ST_INVALID, "its %zu bytes are not a PNG or JPEG file", file.len);
-    return NULL;
+static enum status describe(struct image_file file, const struct image_format **format,
+                            struct stored_image *stored, struct error *err) {
+    *stored = (struct stored_image){0};
+    *format = format_find(file, err);
+    if (!*format)
+        return ST_INVALID;
+    TRY((*format)->describe(file, stored, err));
+    if (file.as_stored)
+        stored->orientation = 1;
+    return ST_OK;
 }
 
 static uint64_t decoding_bytes(const struct stored_image *stored) {
@@ -48,11 +25,9 @@ static uint64_t decoding_bytes(const struct stored_image *stored) {
 
 enum status image_read_header(struct image_file file, uint64_t max_pixels,
                               struct image_header *header, struct error *err) {
-    const struct image_format *format = find_format(file, err);
-    if (!format)
-        return ST_INVALID;
+    const struct image_format *format;
     struct stored_image stored;
-    TRY(format->describe(file, &stored, err));
+    TRY(describe(file, &format, &stored, err));
     struct image_size size = orientation_upright_size(stored.size, stored.orientation);
     if ((uint64_t)size.width * size.height > max_pixels)
         return error_set(err, ST_TOO_LARGE,
@@ -60,6 +35,7 @@ enum status image_read_header(struct image_file file, uint64_t max_pixels,
                          size.width, size.height, max_pixels);
     uint64_t turned = stored.orientation == 1 ? 0 : image_bytes(size);
     header->size = size;
+    header->animated = stored.animated;
     header->decode_bytes = decoding_bytes(&stored) + MAX(stored.scratch_bytes, turned);
     return ST_OK;
 }
@@ -67,6 +43,17 @@ enum status image_read_header(struct image_file file, uint64_t max_pixels,
 static enum status no_memory(struct image_size size, struct error *err) {
     return error_set(err, ST_NO_MEMORY, "no memory to decode %" PRIu32 "x%" PRIu32 " pixels",
                      size.width, size.height);
+}
+
+/* From RGBA, where it lies. */
+static void make_opaque(const struct image *image, bool drop_alpha) {
+    const uint8_t *in = image->pixels;
+    uint8_t *end = image->pixels + image_bytes(image->size);
+    for (uint8_t *out = image->pixels; out < end; out += 3, in += 4) {
+        unsigned alpha = drop_alpha ? 255 : in[3];
+        for (size_t c = 0; c < 3; c++)
+            out[c] = alpha == 255 ? in[c] : 255 - scale_sample(255 - in[c], alpha);
+    }
 }
 
 /* Takes over stored.pixels. */
@@ -85,15 +72,15 @@ static enum status turn_upright(struct image stored, unsigned orientation, struc
 }
 
 enum status image_decode(struct image_file file, struct image *out, struct error *err) {
-    const struct image_format *format = find_format(file, err);
-    if (!format)
-        return ST_INVALID;
+    const struct image_format *format;
     struct stored_image stored;
-    TRY(format->describe(file, &stored, err));
+    TRY(describe(file, &format, &stored, err));
     struct image image = {stored.size, malloc(decoding_bytes(&stored))};
     if (!image.pixels)
         return no_memory(stored.size, err);
     enum status status = format->decode(file, &stored, image.pixels, err);
+    if (status == ST_OK && stored.transparent)
+        make_opaque(&image, file.as_stored);
     if (status == ST_OK)
         return turn_upright(image, stored.orientation, out, err);
     free(image.pixels);

@@ -12,6 +12,7 @@
 
 /* Encoders write about ten scans. Each costs a pass over the picture, however few its bytes. */
 enum { MAX_SCANS = 64 };
+enum { TAG_NUMBER_OF_IMAGES = 0xb001 };
 
 struct reader {
     struct jpeg_decompress_struct jpeg;
@@ -20,6 +21,8 @@ struct reader {
     jmp_buf escape;
     struct error *err;
     unsigned orientation; /* 0 until an EXIF segment is seen */
+    uint32_t n_pictures;  /* in a multi-picture file */
+    bool gain_map;        /* the second of them is one, which Pillow does not count */
 };
 
 static void on_error(j_common_ptr jpeg) {
@@ -50,8 +53,8 @@ static void on_progress(j_common_ptr jpeg) {
     }
 }
 
-/* Reads EXIF in place. jpeg_save_markers would copy every APP1 segment, in quadratic time. */
-static boolean on_app1(j_decompress_ptr jpeg) {
+/* Reads APP1 and APP2 in place. jpeg_save_markers would copy every segment, in quadratic time. */
+static boolean on_segment(j_decompress_ptr jpeg) {
     struct reader *r = jpeg->client_data;
     const uint8_t *segment = jpeg->src->next_input_byte;
     size_t left = jpeg->src->bytes_in_buffer;
@@ -60,6 +63,10 @@ static boolean on_app1(j_decompress_ptr jpeg) {
         ERREXIT(jpeg, JWRN_JPEG_EOF);
     if (!r->orientation && len >= 8 && memcmp(segment + 2, "Exif\0", 6) == 0)
         r->orientation = orientation_from_exif(segment + 8, len - 8);
+    else if (len >= 6 && memcmp(segment + 2, "MPF", 4) == 0)
+        r->n_pictures = tiff_number(segment + 6, len - 6, TAG_NUMBER_OF_IMAGES);
+    else if (memmem(segment, len, " hdrgm:Version=\"", 16))
+        r->gain_map = true;
     jpeg->src->skip_input_data(jpeg, len < 2 ? 2 : (long)len);
     return TRUE;
 }
@@ -85,7 +92,8 @@ static enum status read_jpeg(struct reader *r, struct image_file file, uint8_t *
     jpeg_create_decompress(&r->jpeg);
     r->jpeg.progress = &r->progress;
     jpeg_mem_src(&r->jpeg, file.data, file.len);
-    jpeg_set_marker_processor(&r->jpeg, JPEG_APP0 + 1, on_app1);
+    jpeg_set_marker_processor(&r->jpeg, JPEG_APP0 + 1, on_segment);
+    jpeg_set_marker_processor(&r->jpeg, JPEG_APP0 + 2, on_segment);
     jpeg_read_header(&r->jpeg, TRUE);
     r->jpeg.out_color_space = r->jpeg.num_components == 4 ? JCS_CMYK : JCS_RGB;
     if (pixels)
@@ -113,6 +121,7 @@ static enum status describe(struct image_file file, struct stored_image *out, st
         *out = (struct stored_image){.size = {r.jpeg.image_width, r.jpeg.image_height},
                                      .orientation = r.orientation ? r.orientation : 1,
                                      .channels = r.jpeg.out_color_space == JCS_CMYK ? 4 : 3,
+                                     .animated = r.n_pictures > 1 && !r.gain_map,
                                      .scratch_bytes = scratch_bytes(&r.jpeg)};
     jpeg_destroy_decompress(&r.jpeg);
     return status;

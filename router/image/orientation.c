@@ -7,23 +7,25 @@
 
 enum { TAG_ORIENTATION = 0x0112, TYPE_SHORT = 3, TYPE_LONG = 4, ENTRY_BYTES = 12 };
 
-unsigned orientation_from_exif(const uint8_t *tiff, size_t len) {
+uint32_t tiff_number(const uint8_t *tiff, size_t len, unsigned tag) {
     if (len < 8 || (memcmp(tiff, "MM\0*", 4) != 0 && memcmp(tiff, "II*\0", 4) != 0))
-        return 1;
+        return 0;
     bool big = tiff[0] == 'M';
     size_t at = read_unsigned(tiff + 4, 4, big);
     if (at > len - 2)
-        return 1;
+        return 0;
     uint32_t entries = read_unsigned(tiff + at, 2, big);
     for (at += 2; entries > 0 && len - at >= ENTRY_BYTES; entries--, at += ENTRY_BYTES) {
         uint32_t type = read_unsigned(tiff + at + 2, 2, big);
-        if (read_unsigned(tiff + at, 2, big) != TAG_ORIENTATION ||
-            (type != TYPE_SHORT && type != TYPE_LONG))
-            continue;
-        uint32_t value = read_unsigned(tiff + at + 8, type == TYPE_SHORT ? 2 : 4, big);
-        return value >= 1 && value <= 8 ? value : 1;
+        if (read_unsigned(tiff + at, 2, big) == tag && (type == TYPE_SHORT || type == TYPE_LONG))
+            return read_unsigned(tiff + at + 8, type == TYPE_SHORT ? 2 : 4, big);
     }
-    return 1;
+    return 0;
+}
+
+unsigned orientation_from_exif(const uint8_t *tiff, size_t len) {
+    uint32_t value = tiff_number(tiff, len, TAG_ORIENTATION);
+    return value >= 1 && value <= 8 ? value : 1;
 }
 
 struct image_size orientation_upright_size(struct image_size stored, unsigned orientation) {

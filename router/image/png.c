@@ -3,6 +3,7 @@
 #include <png.h>
 #include <string.h>
 
+#include "lib/base/macros.h"
 #include "router/image/format.h"
 #include "router/image/orientation.h"
 
@@ -14,6 +15,7 @@ struct reader {
     png_structp png;
     png_infop info;
     int passes;
+    bool clips; /* 16-bit grey is read whole */
 };
 
 static void on_error(png_structp png, png_const_charp message) {
@@ -41,8 +43,13 @@ static void read_header(struct reader *r) {
     /* Skips every optional chunk but transparency, so no text or profile is inflated. */
     png_set_keep_unknown_chunks(r->png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
     png_read_info(r->png, r->info);
+    r->clips = r->rest.as_stored && png_get_bit_depth(r->png, r->info) == 16 &&
+               png_get_color_type(r->png, r->info) == PNG_COLOR_TYPE_GRAY;
     png_set_expand(r->png);
-    png_set_strip_16(r->png);
+    if (r->clips)
+        png_set_strip_alpha(r->png);
+    else
+        png_set_strip_16(r->png);
     png_set_gray_to_rgb(r->png);
     r->passes = png_set_interlace_handling(r->png);
     png_read_update_info(r->png, r->info);
@@ -71,8 +78,9 @@ static enum status read_png(struct reader *r, uint8_t *pixels) {
 }
 
 /* The EXIF chunk may follow the pixels, where libpng would only reach it by decoding them. */
-static enum status walk_chunks(struct image_file file, unsigned *orientation, struct error *err) {
-    *orientation = 1;
+static enum status walk_chunks(struct image_file file, struct stored_image *out,
+                               struct error *err) {
+    out->orientation = 1;
     for (size_t at = SIGNATURE_BYTES; file.len - at >= CHUNK_FRAME_BYTES;) {
         const uint8_t *chunk = file.data + at;
         size_t len = read_unsigned(chunk, 4, true);
@@ -81,20 +89,23 @@ static enum status walk_chunks(struct image_file file, unsigned *orientation, st
         if (memcmp(chunk + 4, "IEND", 4) == 0)
             return ST_OK;
         if (memcmp(chunk + 4, "eXIf", 4) == 0)
-            *orientation = orientation_from_exif(chunk + 8, len);
+            out->orientation = orientation_from_exif(chunk + 8, len);
+        if (memcmp(chunk + 4, "acTL", 4) == 0 && len >= 4)
+            out->animated = read_unsigned(chunk + 8, 4, true) > 1;
         at += CHUNK_FRAME_BYTES + len;
     }
     return error_set(err, ST_INVALID, "the PNG is truncated");
 }
 
 static enum status describe(struct image_file file, struct stored_image *out, struct error *err) {
-    TRY(walk_chunks(file, &out->orientation, err));
+    TRY(walk_chunks(file, out, err));
     struct reader r = {.rest = file, .err = err};
     enum status status = read_png(&r, NULL);
     if (status == ST_OK) {
         out->size.width = png_get_image_width(r.png, r.info);
         out->size.height = png_get_image_height(r.png, r.info);
-        out->channels = png_get_channels(r.png, r.info);
+        out->channels = r.clips ? 6 : png_get_channels(r.png, r.info);
+        out->transparent = out->channels == 4;
         /* Two rows of the widest samples, and zlib's window. */
         out->scratch_bytes = (uint64_t)out->size.width * 16 + 65536;
     }
@@ -102,12 +113,10 @@ static enum status describe(struct image_file file, struct stored_image *out, st
     return status;
 }
 
-static void lay_on_white(uint8_t *pixels, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        unsigned alpha = pixels[i * 4 + 3];
-        for (size_t c = 0; c < 3; c++)
-            pixels[i * 3 + c] = 255 - scale_sample(255 - pixels[i * 4 + c], alpha);
-    }
+/* From 16-bit RGB that is grey, where it lies. */
+static void clip_grey(uint8_t *pixels, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        memset(pixels + i * 3, (int)MIN(read_unsigned(pixels + i * 6, 2, true), 255), 3);
 }
 
 static enum status decode(struct image_file file, const struct stored_image *stored,
@@ -115,8 +124,8 @@ static enum status decode(struct image_file file, const struct stored_image *sto
     struct reader r = {.rest = file, .err = err};
     enum status status = read_png(&r, pixels);
     png_destroy_read_struct(&r.png, &r.info, NULL);
-    if (status == ST_OK && stored->channels == 4)
-        lay_on_white(pixels, (size_t)stored->size.width * stored->size.height);
+    if (status == ST_OK && r.clips)
+        clip_grey(pixels, (size_t)stored->size.width * stored->size.height);
     return status;
 }
 

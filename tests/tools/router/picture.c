@@ -10,7 +10,7 @@
 #include "router/image/resample.h"
 
 static enum status decode(const struct buf *bytes, struct image *image, struct error *err) {
-    struct image_file file = {(const uint8_t *)bytes->data, bytes->len};
+    struct image_file file = {.data = (const uint8_t *)bytes->data, .len = bytes->len};
     struct image_header header;
     TRY(image_read_header(file, 120000000, &header, err));
     uint64_t start = clock_ns();

@@ -23,7 +23,7 @@ static struct image_file *read_images(const json_t *paths) {
     for (size_t i = 0; i < json_array_size(paths); i++) {
         struct buf bytes = {0};
         require(file_read(json_string_value(json_array_get(paths, i)), &bytes, &err) == ST_OK);
-        files[i] = (struct image_file){(const uint8_t *)bytes.data, bytes.len};
+        files[i] = (struct image_file){.data = (const uint8_t *)bytes.data, .len = bytes.len};
     }
     return files;
 }

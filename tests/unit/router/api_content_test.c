@@ -34,7 +34,8 @@ static struct names name(struct sample s) {
     assert_string_equal(err.text, "");
     r.input.chat.messages = json_object_get(r.json, "messages");
     r.images =
-        xmemdup(&(struct image_file){(uint8_t *)xstrdup(s.file), strlen(s.file)}, sizeof *r.images);
+        xmemdup(&(struct image_file){.data = (uint8_t *)xstrdup(s.file), .len = strlen(s.file)},
+                sizeof *r.images);
     r.n_images = 1;
     struct image tile = {{s.tile_width, 12 / s.tile_width}, pixels};
     uint32_t start = (uint32_t)strcspn(s.tokens, "#");

@@ -36,7 +36,7 @@ static void expect_pixels(struct buf file, uint32_t width, uint32_t height, cons
 /* From a copy of exactly `len` bytes, so that the sanitizer sees any read past them. */
 static enum status try_decode(const void *data, size_t len, struct error *err) {
     uint8_t *copy = memcpy(xmalloc(MAX(len, 1)), data, len);
-    struct image_file file = {copy, len};
+    struct image_file file = {.data = copy, .len = len};
     struct image_header header;
     struct image image = {0};
     enum status status = image_read_header(file, 1 << 20, &header, err);
@@ -98,7 +98,7 @@ static void exif_is_read_in_both_byte_orders(void **state) {
     for (size_t len = 0; len < sizeof big; len++)
         assert_int_equal(orientation_from_exif(big, len), 1);
     expect_pixels(make_jpeg((struct image_size){2, 1}, 1, (uint8_t[]){128, 128}, false,
-                            (struct image_file){big, sizeof big}),
+                            (struct image_file){.data = big, .len = sizeof big}),
                   1, 2, (uint8_t[]){128, 128, 128, 128, 128, 128});
 }
 
@@ -108,7 +108,7 @@ static void make_noisy_files(struct buf files[3]) {
     for (size_t i = 0; i < sizeof noise; i++)
         noise[i] = (uint8_t)rng_at(1, i);
     files[0] = make_png(size, PNG_FORMAT_RGB, noise);
-    files[1] = make_jpeg(size, 3, noise, false, (struct image_file){noise, 20});
+    files[1] = make_jpeg(size, 3, noise, false, (struct image_file){.data = noise, .len = 20});
     files[2] = make_jpeg(size, 3, noise, true, NO_EXIF);
 }
 
@@ -173,10 +173,10 @@ static void limits_and_other_formats_are_named(void **state) {
     assert_int_equal(image_read_header(as_file(file), 599, &header, &err), ST_TOO_LARGE);
     assert_string_equal(err.text, "30x20 is more than the limit of 599 pixels");
     buf_free(&file);
-    assert_int_equal(try_decode("RIFF....WEBPVP8 ", 16, &err), ST_INVALID);
-    assert_string_equal(err.text, "WebP is not supported; send PNG or JPEG");
+    assert_int_equal(try_decode("%PDF-1.7", 8, &err), ST_INVALID);
+    assert_string_equal(err.text, "PDF is not supported; send PNG, JPEG, WebP or GIF");
     assert_int_equal(try_decode("", 0, &err), ST_INVALID);
-    assert_string_equal(err.text, "its 0 bytes are not a PNG or JPEG file");
+    assert_string_equal(err.text, "its 0 bytes are not a PNG, JPEG, WebP or GIF file");
 }
 
 int main(void) {

@@ -13,5 +13,5 @@ struct buf make_jpeg(struct image_size size, int channels, const uint8_t *sample
                      struct image_file exif);
 
 static inline struct image_file as_file(struct buf bytes) {
-    return (struct image_file){(const uint8_t *)bytes.data, bytes.len};
+    return (struct image_file){.data = (const uint8_t *)bytes.data, .len = bytes.len};
 }
