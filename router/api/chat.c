@@ -21,8 +21,9 @@ static enum status read_chat(struct request *r, const struct http_request *http,
 static void write_text(struct reply *reply) {
     const struct request *r = reply->request;
     buf_puts(reply->out, r->stream ? "\"delta\":{" : "\"message\":{");
-    buf_puts(reply->out, reply->begun ? "\"content\":" : "\"role\":\"assistant\",\"content\":");
-    json_out_bytes(reply->out, r->answer.text.data, r->answer.n_ready);
+    buf_puts(reply->out,
+             reply->branch->begun ? "\"content\":" : "\"role\":\"assistant\",\"content\":");
+    json_out_bytes(reply->out, reply->branch->answer.text.data, reply->branch->answer.n_ready);
     buf_putc(reply->out, '}');
 }
 
@@ -44,7 +45,7 @@ static void write_pick(struct reply *reply, const struct pick *pick) {
 }
 
 static void write_logprobs(struct reply *reply) {
-    const struct answer *a = &reply->request->answer;
+    const struct answer *a = &reply->branch->answer;
     buf_puts(reply->out, "{\"content\":[");
     for (uint32_t i = 0; i < a->n_new; i++) {
         const struct pick *picks = answer_picks(a, i);

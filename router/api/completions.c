@@ -21,7 +21,7 @@ static enum status read_completion(struct request *r, const struct http_request 
 }
 
 static void write_text(struct reply *reply) {
-    const struct answer *a = &reply->request->answer;
+    const struct answer *a = &reply->branch->answer;
     buf_puts(reply->out, "\"text\":");
     json_out_bytes(reply->out, a->text.data, a->n_ready);
 }
@@ -57,13 +57,13 @@ static void write_alternatives(const struct answer *a, const struct pick *picks,
 }
 
 static void write_logprobs(struct reply *reply) {
-    const struct answer *a = &reply->request->answer;
+    const struct answer *a = &reply->branch->answer;
     struct buf *out = reply->out, offsets = {0};
     buf_puts(out, "{\"tokens\":[");
     for (uint32_t i = 0; i < a->n_new; i++) {
-        buf_printf(&offsets, i ? ",%zu" : "%zu", reply->text_offset);
+        buf_printf(&offsets, i ? ",%zu" : "%zu", reply->branch->text_offset);
         json_out_comma(out);
-        reply->text_offset += write_token(a, answer_picks(a, i)->token, out);
+        reply->branch->text_offset += write_token(a, answer_picks(a, i)->token, out);
     }
     buf_puts(out, "],\"text_offset\":[");
     buf_append(out, offsets.data, offsets.len);

@@ -7,9 +7,10 @@
 /* What the writers of one reply share. */
 struct reply {
     const struct request *request;
-    int64_t created;    /* Unix time */
-    bool begun;         /* a piece of the stream has been written */
-    size_t text_offset; /* characters in the tokens written so far */
+    int64_t created;       /* Unix time */
+    bool begun;            /* a piece of the stream has been written */
+    struct branch *branch; /* whose piece is next */
+    bool last;             /* and no other follows */
     struct buf *out;
 };
 
@@ -19,9 +20,14 @@ struct dialect {
     enum status (*read)(struct request *r, const struct http_request *http, struct buf *whole,
                         struct error *err);
     void (*write_error)(struct reply *reply, const struct error *err);
+    /* NULL for dialect_http_status. */
+    int (*error_status)(const struct request *r, const struct error *err);
 
-    /* NULL for a route that does not generate. Writes what is new in the answer: all of it, or if
-     * the request streams, the next piece. */
+    /* NULL for a route that generates text. Otherwise `read` makes the branches, and this takes
+     * each one's readout, which is borrowed. */
+    void (*take)(struct request *r, uint32_t branch, const Pb__Output *output);
+    /* NULL for a route that needs no worker. Writes the whole reply, or if the request streams,
+     * what is new in one branch. */
     void (*write)(struct reply *reply);
     const char *stream_type;
     bool encodes; /* the reply is the planned prompt with its rows, as encoding.h writes it */

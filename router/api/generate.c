@@ -263,7 +263,8 @@ static enum status read_generate(struct request *r, const struct http_request *h
 static void write_generated(struct reply *reply) {
     const struct request *r = reply->request;
     struct buf *out = reply->out;
-    if (r->stream && r->answer.n_ready == 0)
+    const struct answer *a = &r->branches[0].answer;
+    if (r->stream && a->n_ready == 0)
         return;
     if (r->stream) {
         buf_puts(out, "{\"modality\":\"text\",\"data\":\"");
@@ -272,7 +273,7 @@ static void write_generated(struct reply *reply) {
         json_out_string(out, r->id);
         buf_puts(out, ",\"outputs\":{\"text\":[{\"data\":\"");
     }
-    base64_encode(out, r->answer.text.data, r->answer.n_ready);
+    base64_encode(out, a->text.data, a->n_ready);
     buf_puts(out, r->stream ? "\",\"metadata\":{}}\n" : "\",\"metadata\":{}}]}}\n");
 }
 

@@ -31,16 +31,17 @@ static void write_head(struct reply *reply, const struct openai_shape *shape) {
 }
 
 static void write_usage(struct reply *reply) {
-    uint32_t prompt = reply->request->prompt.n_tokens, answer = reply->request->answer.n_tokens;
+    struct usage u = request_usage(reply->request);
     buf_printf(reply->out,
                ",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,\"total_tokens\":%u,"
                "\"prompt_tokens_details\":{\"cached_tokens\":%u}}",
-               prompt, answer, prompt + answer, reply->request->cached_tokens);
+               u.prompt_tokens, u.output_tokens, u.prompt_tokens + u.output_tokens,
+               u.cached_tokens);
 }
 
 static void write_prompt_ids(struct reply *reply) {
     const struct request *r = reply->request;
-    if (!r->return_token_ids || reply->begun)
+    if (!r->return_token_ids || reply->branch->begun)
         return;
     buf_puts(reply->out, ",\"prompt_token_ids\":");
     json_out_ids(reply->out, r->prompt.tokens, r->prompt.n_tokens);
@@ -54,8 +55,7 @@ static void write_token_ids(struct buf *out, const struct answer *a) {
 }
 
 /* vLLM's stop_reason is the client's stop string or stop token that ended the answer. */
-static void write_finish(struct buf *out, const struct request *r) {
-    const struct answer *a = &r->answer;
+static void write_finish(struct buf *out, const struct request *r, const struct answer *a) {
     buf_puts(out, ",\"finish_reason\":");
     json_out_string(out, !a->finish ? NULL : a->finish == FINISH_STOP ? "stop" : "length");
     if (!a->finish)
@@ -71,16 +71,17 @@ static void write_finish(struct buf *out, const struct request *r) {
 
 static void write_choice(struct reply *reply, const struct openai_shape *shape) {
     const struct request *r = reply->request;
-    buf_puts(reply->out, "{\"index\":0,");
+    json_out_comma(reply->out);
+    buf_printf(reply->out, "{\"index\":%td,", reply->branch - r->branches);
     shape->write_text(reply);
     buf_puts(reply->out, ",\"logprobs\":");
     if (r->settings.logprobs)
         shape->write_logprobs(reply);
     else
         buf_puts(reply->out, "null");
-    write_finish(reply->out, r);
+    write_finish(reply->out, r, &reply->branch->answer);
     if (r->return_token_ids)
-        write_token_ids(reply->out, &r->answer);
+        write_token_ids(reply->out, &reply->branch->answer);
     if (shape->prompt_ids_in_choice)
         write_prompt_ids(reply);
     buf_putc(reply->out, '}');
@@ -89,13 +90,18 @@ static void write_choice(struct reply *reply, const struct openai_shape *shape) 
 void openai_write(struct reply *reply, const struct openai_shape *shape) {
     const struct request *r = reply->request;
     write_head(reply, shape);
-    write_choice(reply, shape);
+    if (r->stream)
+        write_choice(reply, shape);
+    for (uint32_t i = 0; !r->stream && i < r->n_branches; i++) {
+        reply->branch = &r->branches[i];
+        write_choice(reply, shape);
+    }
     buf_putc(reply->out, ']');
     write_prompt_ids(reply);
     if (!r->stream || r->continuous_usage)
         write_usage(reply);
     buf_puts(reply->out, r->stream ? "}\n\n" : "}\n");
-    if (!r->stream || !r->answer.finish)
+    if (!reply->last)
         return;
     if (r->stream_usage) {
         write_head(reply, shape);

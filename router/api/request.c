@@ -30,6 +30,7 @@ void request_init(struct request *r, const struct service *service, const char *
     *r = (struct request){
         .service = service,
         .max_model_len = max_model_len,
+        .n_choices = 1,
         .settings = PB__SUBMIT__INIT,
         .sampling = PB__SAMPLING__INIT,
         .answer.detokenizer.tokenizer = service->model->tokenizer,
@@ -41,6 +42,9 @@ void request_init(struct request *r, const struct service *service, const char *
 }
 
 void request_free(struct request *r) {
+    request_free_branches(r);
+    if (r->state)
+        r->free_state(r->state);
     json_decref(r->json);
     free((void *)r->input.tokens);
     for (uint32_t i = 0; i < r->n_images; i++)

@@ -5,9 +5,8 @@
 #pragma once
 
 #include "lib/options/router.h"
+#include "router/api/branch.h"
 #include "router/api/json_body.h"
-#include "router/dispatch/job.h"
-#include "router/output/answer.h"
 
 enum { REQUEST_ID_BYTES = 129 };
 
@@ -21,6 +20,7 @@ struct service {
     const char *fingerprint;
     uint32_t max_images;
     bool prefix_caching;
+    const char *no_generation; /* why the model cannot write text; NULL if it can */
 };
 
 struct request {
@@ -40,8 +40,15 @@ struct request {
     Pb__Submit settings; /* for struct job_spec; max_tokens is 0 for as many as fit */
     Pb__Sampling sampling;
     const char *max_tokens_field; /* if the client set the limit; a default just shrinks to fit */
-    struct answer answer;
-    uint32_t cached_tokens;
+    struct answer answer;         /* how each branch's begins */
+    uint32_t n_choices;
+
+    struct branch *branches;
+    size_t branches_capacity;
+    uint32_t n_branches;
+
+    void *state; /* the dialect's own, or NULL */
+    void (*free_state)(void *state);
 
     bool stream, stream_usage, continuous_usage, return_token_ids;
 };
@@ -76,10 +83,30 @@ void request_name_content(struct request *r);
 /* The tile's key in the embedding cache. */
 struct digest request_name_tile(const struct request *r, const struct image *tile);
 
-/* ---- input.c ---- */
+/* ---- branch.c: the first two hash, and need the JSON ---- */
+
+/* Gives a planned request its n_choices branches, which differ only in their seeds. */
+void request_branch_choices(struct request *r);
+/* Moves the planned prompt to a new branch with no marks, so that another with the same pictures
+ * can be planned. The pointer lasts until the next call. */
+struct branch *request_branch_off(struct request *r);
+void request_free_branches(struct request *r);
+
+/* A prompt that branches share counts once. */
+struct usage {
+    uint32_t prompt_tokens, cached_tokens, output_tokens;
+};
+struct usage request_usage(const struct request *r);
+
+/* ---- messages.c ---- */
 
 /* `messages` with their pictures, and what steers the template and the image processor. */
 void request_read_chat(struct request *r, const struct fields *f);
+
+/* ---- input.c ---- */
+
+/* Adds the picture of a message's part. False if the part's type is not a picture's. */
+bool request_read_image_part(struct request *r, const struct fields *part);
 /* `prompt`, as text or token ids, and the `images` of its placeholders. */
 void request_read_prompt(struct request *r, const struct fields *f);
 /* `images`, a list of data URLs. */

@@ -5,6 +5,14 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
+struct answer answer_copy(const struct answer *a) {
+    struct answer copy = *a;
+    copy.stops = (struct stops){0};
+    for (size_t i = 0; i < a->stops.count; i++)
+        stops_add(&copy.stops, a->stops.items[i].text, a->stops.items[i].len);
+    return copy;
+}
+
 const struct pick *answer_picks(const struct answer *a, uint32_t i) {
     return a->picks + (size_t)i * (1 + a->top_logprobs);
 }

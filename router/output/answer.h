@@ -33,6 +33,8 @@ struct answer {
     size_t picks_capacity;
 };
 
+/* Of one that has no tokens yet. */
+struct answer answer_copy(const struct answer *a);
 /* For an output with a token, while the answer has not finished. */
 void answer_push(struct answer *a, const Pb__Output *output);
 /* Finishes an answer whose worker has stopped, unless its last token already did. */

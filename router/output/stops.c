@@ -45,6 +45,13 @@ size_t stops_in_doubt(const struct stops *s) {
     return longest;
 }
 
+size_t stops_bytes(const struct stops *s) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < s->count; i++)
+        bytes += sizeof *s->items + s->items[i].len * (1 + sizeof *s->items->borders);
+    return bytes;
+}
+
 void stops_free(struct stops *s) {
     for (size_t i = 0; i < s->count; i++) {
         free(s->items[i].text);

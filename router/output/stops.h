@@ -26,4 +26,6 @@ void stops_add(struct stops *s, const char *text, size_t len);
 const struct stop *stops_read(struct stops *s, const char *text, size_t len, size_t *used);
 /* How many of the last bytes read may yet turn out to begin a stop string. */
 size_t stops_in_doubt(const struct stops *s);
+/* The memory that they take. */
+size_t stops_bytes(const struct stops *s);
 void stops_free(struct stops *s);
