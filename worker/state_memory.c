@@ -43,7 +43,7 @@ static struct blocks layer_of(struct blocks b, uint32_t layer) {
 struct layer_cache state_memory_cache(const struct state_memory *s, uint32_t index) {
     uint32_t plane = s->places[index].plane;
     struct tensor k = {layer_of(s->pages, 2 * plane).data, s->dev->act,
-                       s->pages.count * KV_PAGE_TOKENS, s->kv_width, s->kv_width};
+                       s->pages.count * KV_PAGE_TOKENS, s->kv_width, .stride = s->kv_width};
     struct tensor v = k;
     v.data = layer_of(s->pages, 2 * plane + 1).data;
     return (struct layer_cache){.k = k, .v = v};
