@@ -12,7 +12,7 @@
 #include "lib/compute/blocks.h"
 #include "lib/compute/group.h"
 #include "lib/compute/position.h"
-#include "lib/compute/sampling.h"
+#include "lib/compute/sample_ops.h"
 #include "lib/compute/tensor.h"
 
 /* Seeded values, uniform with this mean and deviation. Row i starts at index first + i * pitch of
@@ -211,46 +211,6 @@ struct experts_op {
     void *scratch;             /* experts_scratch bytes */
 };
 
-/* What sampling remembers of each slot's sequence. */
-struct sampler_state {
-    int32_t *last_token; /* [slots] */
-    uint32_t *counts;    /* [slots, vocab]: times generated, plus COUNT_IN_PROMPT */
-    uint32_t vocab;
-};
-
-#define COUNT_IN_PROMPT 0x80000000U
-enum { TOKEN_LAST_SAMPLED = -1 };
-
-struct feed_seq {
-    uint32_t slot, start, n; /* tokens[start, start + n); n is 0 for padding */
-    uint32_t n_prompt;       /* how many of them are prompt */
-    bool count, reset;       /* keep counts, and clear them first */
-};
-
-/* Replaces a sequence's first token if it is TOKEN_LAST_SAMPLED, and counts its tokens. */
-struct feed_op {
-    int32_t *tokens;
-    const struct feed_seq *seqs;
-    uint32_t n_seqs;
-    struct sampler_state state;
-};
-
-struct sample_row {
-    struct sampling sampling;
-    int32_t slot;   /* negative: padding */
-    uint32_t index; /* of the new token in its sequence */
-    uint32_t first_bias, n_biases;
-};
-
-/* Chooses a token for each row of logits, which stay as they are, and records it in the slot. */
-struct sample_op {
-    struct sampled *out;
-    struct tensor logits, scratch; /* F32, of one shape */
-    const struct sample_row *rows;
-    const struct token_bias *biases;
-    struct sampler_state state;
-};
-
 struct device;
 struct graph;
 
@@ -305,6 +265,7 @@ struct ops {
     void (*experts)(struct device *d, const struct experts_op *op);
     void (*feed)(struct device *d, const struct feed_op *op);
     void (*sample)(struct device *d, const struct sample_op *op);
+    void (*readout)(struct device *d, const struct readout_op *op);
 };
 
 /* A backend's own state follows this in memory. */

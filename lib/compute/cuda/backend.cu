@@ -187,6 +187,7 @@ ops make_ops() {
     table.experts = cuda_experts;
     table.feed = cuda_feed;
     table.sample = cuda_sample;
+    table.readout = cuda_readout;
     return table;
 }
 

@@ -108,3 +108,4 @@ size_t cuda_experts_scratch(const experts *e, uint32_t max_rows);
 void cuda_experts(device *d, const experts_op *op);
 void cuda_feed(device *d, const feed_op *op);
 void cuda_sample(device *d, const sample_op *op);
+void cuda_readout(device *d, const readout_op *op);
