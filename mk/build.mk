@@ -1,7 +1,7 @@
 # Compiles and links. Each part is every .c file under its folder, so a new file needs no rule.
 
 CFLAGS ?= -O2 -g
-PACKAGES := libh2o-evloop libprotobuf-c libpng libjpeg libwebp libwebpdemux jansson libpcre2-8 \
+PACKAGES := libh2o-evloop libprotobuf-c libpng libjpeg libwebp jansson libpcre2-8 \
             libutf8proc libcurl openssl
 SYSTEM_INCLUDES = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags-only-I $(PACKAGES) 2>/dev/null))
 SOURCE_FLAGS := -std=c11 -D_GNU_SOURCE -DH2O_USE_LIBUV=0 -I. -I$(BUILD)/gen $(SYSTEM_INCLUDES)
@@ -14,7 +14,7 @@ ifdef SANITIZE
 SANITIZER_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 endif
 # --as-needed leaves each program only the libraries it calls.
-LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -lwebpdemux -lwebp -lgif \
+LIBS := -Wl,--as-needed -lh2o-evloop -lnng -lprotobuf-c -lpng -ljpeg -lwebp -lgif \
         -ljansson -lpcre2-8 -lutf8proc -lcurl -lsystemd -lssl -lcrypto -lz -lm -ldl -pthread
 # For `make dist`. Unlike the newer RUNPATH, an RPATH also finds the libraries' own libraries.
 RPATH := -Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/tessera'
@@ -59,6 +59,9 @@ $(PROTO_C:.c=.o): $(PROTO_C)
 # The CPU kernels want fused multiply-adds and unrolling, and nothing else may have them: the
 # resampler must round exactly as its reference does.
 $(BUILD)/obj/lib/compute/cpu/%.o: KERNEL_FLAGS := -O3 -ffp-contract=fast -Wno-psabi
+
+# The assembler embeds these, so the compiler's list of dependencies lacks them.
+$(BUILD)/obj/router/web/web.o: $(wildcard $(addprefix router/web/*.,html css js json))
 
 $(BUILD)/obj/%.o: %.c | $(PROTO_C)
 	@mkdir -p $(@D)

@@ -1,7 +1,6 @@
 /* tessera-router: reads the flags, wires the parts together and runs the loop until told to stop.
  */
 #include <errno.h>
-#include <inttypes.h>
 #include <malloc.h>
 #include <sched.h>
 #include <signal.h>
@@ -18,7 +17,6 @@
 #include "lib/base/mem.h"
 #include "lib/base/notify.h"
 #include "router/api/api.h"
-#include "router/api/openai.h"
 #include "router/runtime/members.h"
 
 #define TICK_NS (100 * NS_PER_MS)
@@ -91,28 +89,36 @@ static uint32_t connection_limit(int64_t wanted) {
     return (uint32_t)MIN(room, (rlim_t)wanted);
 }
 
+/* Whoever set one of these for another server believes that this one is guarded too. */
+static void warn_of_foreign_keys(const struct api_keys *keys) {
+    static const char *const names[] = {"VLLM_API_KEY", "DECISION_API_KEY"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (!keys->count && getenv(names[i]))
+            log_warning("%s is not read, so no key is needed: set TESSERA_API_KEY", names[i]);
+}
+
 static enum status open_server(struct router *r, struct error *err) {
     const struct router_options *o = &r->options;
-    struct buf too_large = {0};
-    char *message = xasprintf("the request body is larger than --max-body-bytes (%" PRId64 ")",
-                              o->max_body_bytes);
-    openai_write_error_object(&too_large, 413, message);
+    TRY(api_keys_load(&r->api.keys, o, err));
+    warn_of_foreign_keys(&r->api.keys);
+    r->api.web = web_open();
     struct http_config config = {
         .host = o->host,
         .port = (uint16_t)o->port,
         .max_connections = connection_limit(o->max_connections),
+        .tls_chain = o->ssl_certfile,
+        .tls_key = o->ssl_keyfile,
+        .cors = {o->allowed_origins, o->allowed_methods, o->allowed_headers, o->allow_credentials},
         .max_body_bytes = (size_t)o->max_body_bytes,
-        .too_large_reply = too_large.data,
         .upload_memory = (size_t)o->body_memory,
         .upload_timeout = o->upload_timeout,
         .slow_reader_timeout = o->slow_reader_timeout,
         .handle = api_handle,
-        .refused_long_body = api_note_long_body,
+        .refuse_long_body = api_refuse_long_body,
+        .is_authorized = api_is_authorized,
         .context = &r->api,
     };
     r->api.server = r->server = http_server_open(&config, err);
-    free(message);
-    buf_free(&too_large);
     return r->server ? ST_OK : err->code;
 }
 
@@ -225,6 +231,8 @@ static void close_router(struct router *r) {
     task_pool_free(r->api.readers);
     task_pool_free(r->api.cutters);
     dispatch_free(r->api.dispatch);
+    api_keys_free(&r->api.keys);
+    web_close(&r->api.web);
     prompt_builder_close(r->builder);
     if (r->checkpoint.dir)
         checkpoint_close(&r->checkpoint);

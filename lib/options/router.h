@@ -9,7 +9,11 @@ struct router_options {
     int64_t port;
     const char *url_file;
     const char *served_model_name;
-    const char *api_key;
+
+    const char *api_key, *api_key_file;
+    const char *ssl_certfile, *ssl_keyfile;
+    const char *allowed_origins, *allowed_methods, *allowed_headers;
+    bool allow_credentials;
 
     const char *chat_template;                /* a path */
     const char *default_chat_template_kwargs; /* JSON */

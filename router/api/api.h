@@ -1,13 +1,17 @@
 /* api.h: the routes, and the state that they share. Loop thread only. */
 #pragma once
 
+#include "lib/options/api_keys.h"
 #include "router/api/dialect.h"
 #include "router/dispatch/dispatch.h"
 #include "router/runtime/tasks.h"
+#include "router/web/web.h"
 
 /* Set the first group of fields and leave the rest zero. */
 struct api {
     struct service service;
+    struct api_keys keys;
+    struct web web;
     struct dispatch *dispatch;
     /* Apart, so that no request waits to be read behind other people's pictures. */
     struct task_pool *readers, *cutters;
@@ -26,7 +30,9 @@ struct api {
 
 /* The HTTP server's callbacks; the context is the api. */
 void api_handle(void *context, struct http_exchange *x);
-void api_note_long_body(void *context, const char *path, const char *request_id);
+void api_refuse_long_body(void *context, const struct http_request *head, struct buf *reply,
+                          struct buf *id);
+bool api_is_authorized(void *context, const char *authorization);
 /* Counts an error and ends the exchange with the JSON in `body`. */
 void api_reply_error(struct api *api, struct http_exchange *x, int status, struct buf *body);
 void api_count_error(struct api *api, int status);
@@ -45,6 +51,9 @@ int status_live(struct api *api, struct buf *out);
 int status_health(struct api *api, struct buf *out);
 int status_models(struct api *api, struct buf *out);
 int status_metrics(struct api *api, struct buf *out);
+int status_version(struct api *api, struct buf *out);
+int status_playground(struct api *api, struct buf *out);
+int status_openapi(struct api *api, struct buf *out);
 /* The workers', or the model's own until one has joined. */
 uint32_t status_max_model_len(const struct api *api);
 

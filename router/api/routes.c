@@ -1,5 +1,4 @@
-#include <openssl/crypto.h>
-#include <openssl/sha.h>
+#include <inttypes.h>
 #include <string.h>
 
 #include "lib/base/log.h"
@@ -32,11 +31,15 @@ static const struct route {
     {"/live", .page = status_live, JSON, true},
     {"/health", .page = status_health, JSON, true},
     {"/metrics", .page = status_metrics, "text/plain; version=0.0.4; charset=utf-8", true},
+    {"/version", .page = status_version, JSON, true},
+    {"/openapi.json", .page = status_openapi, JSON, true},
+    {"/", .page = status_playground, "text/html; charset=utf-8", true},
 };
 
 static enum error_cause cause_of(int status) {
     switch (status) {
     case 401:
+    case 403:
         return CAUSE_UNAUTHORIZED;
     case 404:
         return CAUSE_NOT_FOUND;
@@ -62,16 +65,8 @@ void api_reply_error(struct api *api, struct http_exchange *x, int status, struc
     http_reply(x, status, JSON, body);
 }
 
-/* Digests have one length, so the time taken says nothing of the key's either. */
-static bool has_key(const struct http_request *request, const char *key) {
-    if (strncasecmp(request->authorization, "Bearer ", 7) != 0)
-        return false;
-    const char *given = request->authorization + 7;
-    given += strspn(given, " ");
-    unsigned char ours[SHA256_DIGEST_LENGTH], theirs[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)key, strlen(key), ours);
-    SHA256((const unsigned char *)given, strlen(given), theirs);
-    return CRYPTO_memcmp(ours, theirs, sizeof ours) == 0;
+bool api_is_authorized(void *context, const char *authorization) {
+    return api_keys_admit(&((struct api *)context)->keys, authorization);
 }
 
 static const struct route *find_route(const char *path) {
@@ -81,29 +76,47 @@ static const struct route *find_route(const char *path) {
     return NULL;
 }
 
+/* The decision API has its own words for each refusal. */
+static bool is_decision_path(const char *path) {
+    return strncmp(path, "/v1/systemone", 13) == 0 || strncmp(path, "/v1/decisions", 13) == 0;
+}
+
+static int check_method(struct http_exchange *x, const struct route *route, struct error *why) {
+    const char *given = http_request_of(x)->method, *method = route->page ? "GET" : "POST";
+    if (strcmp(given, method) == 0 || (route->page && strcmp(given, "HEAD") == 0))
+        return 200;
+    http_add_header(x, "allow", route->page ? "GET, HEAD" : "POST");
+    if (is_decision_path(route->path))
+        error_set(why, ST_INVALID, "%s answers %s only", route->path, method);
+    else
+        error_set(why, ST_INVALID, "%s takes %s, not %.20s", route->path, method, given);
+    return 405;
+}
+
 /* Returns 200, or the status of the refusal in `why`. */
 static int check(const struct api *api, struct http_exchange *x, const struct route *route,
                  struct error *why) {
     const struct http_request *request = http_request_of(x);
-    const char *key = api->service.options->api_key;
-    if (key && !(route && route->needs_no_key) && !has_key(request, key)) {
+    bool decision = is_decision_path(request->path);
+    if (!(route && route->needs_no_key) && !api_keys_admit(&api->keys, request->authorization)) {
         http_add_header(x, "www-authenticate", "Bearer");
         error_set(why, ST_INVALID,
-                  "the API key is missing or wrong: send Authorization: Bearer KEY");
+                  decision ? "a valid bearer key is required"
+                           : "the API key is missing or wrong: send Authorization: Bearer KEY");
         return 401;
     }
     if (!route) {
-        error_set(why, ST_NOT_FOUND, "there is no route %.200s", request->path);
+        error_set(why, ST_NOT_FOUND,
+                  decision ? "nothing is served at %.200s" : "there is no route %.200s",
+                  request->path);
         return 404;
     }
-    const char *method = route->page ? "GET" : "POST";
-    if (strcmp(request->method, method) != 0 &&
-        !(route->page && strcmp(request->method, "HEAD") == 0)) {
-        http_add_header(x, "allow", route->page ? "GET, HEAD" : "POST");
-        error_set(why, ST_INVALID, "%s takes %s, not %.20s", route->path, method, request->method);
-        return 405;
+    /* A form on any site can post, with no preflight. */
+    if (route->command && request->foreign) {
+        error_set(why, ST_INVALID, "the page's site is not one of --allowed-origins");
+        return 403;
     }
-    return 200;
+    return check_method(x, route, why);
 }
 
 /* For a request that had no stages. An unknown path is the client's own text, so it is left out. */
@@ -111,11 +124,34 @@ static void log_request(const char *id, const struct route *route, int status) {
     log_info("request id=%s route=%s status=%d", id, route ? route->path : "-", status);
 }
 
-void api_note_long_body(void *context, const char *path, const char *request_id) {
-    char id[REQUEST_ID_BYTES];
-    request_name(id, request_id);
-    log_request(id, find_route(path), 413);
-    api_count_error(context, 413);
+static void write_refusal(struct buf *out, const char *path, int status, const struct error *why) {
+    if (is_decision_path(path) || strcmp(path, "/generate") == 0)
+        generate_dialect.write_error(&(struct reply){.out = out}, why);
+    else
+        openai_write_error_object(out, status, why->text);
+}
+
+void api_refuse_long_body(void *context, const struct http_request *head, struct buf *reply,
+                          struct buf *id) {
+    struct api *api = context;
+    char name[REQUEST_ID_BYTES];
+    request_name(name, head->request_id);
+    buf_puts(id, name);
+    log_request(name, find_route(head->path), 413);
+    api_count_error(api, 413);
+    struct error why;
+    error_set(&why, ST_TOO_LARGE, "the request body is larger than --max-body-bytes (%" PRId64 ")",
+              api->service.options->max_body_bytes);
+    /* /generate's clients know this one refusal in OpenAI's shape. */
+    write_refusal(reply, is_decision_path(head->path) ? head->path : "", 413, &why);
+}
+
+static void reply_with_page(struct api *api, struct http_exchange *x, const struct route *route) {
+    struct buf body = {0};
+    http_add_header(x, "x-content-type-options", "nosniff");
+    if (route->page == status_playground)
+        http_add_header(x, "content-security-policy", api->web.policy);
+    http_reply(x, route->page(api, &body), route->page_type, &body);
 }
 
 void api_handle(void *context, struct http_exchange *x) {
@@ -131,11 +167,11 @@ void api_handle(void *context, struct http_exchange *x) {
     char id[REQUEST_ID_BYTES];
     request_name(id, request->request_id);
     http_add_header(x, "x-request-id", id);
-    struct buf body = {0};
     if (status == 200 && route->page) {
-        http_reply(x, route->page(api, &body), route->page_type, &body);
+        reply_with_page(api, x, route);
         return;
     }
+    struct buf body = {0};
     if (status == 200)
         status = dialect_http_status(route->command(api, request, &body, &why));
     log_request(id, route, status);
@@ -143,9 +179,6 @@ void api_handle(void *context, struct http_exchange *x) {
         http_reply(x, status, JSON, &body);
         return;
     }
-    if (route && route->dialect == &generate_dialect)
-        route->dialect->write_error(&(struct reply){.out = &body}, &why);
-    else
-        openai_write_error_object(&body, status, why.text);
+    write_refusal(&body, request->path, status, &why);
     api_reply_error(api, x, status, &body);
 }

@@ -1,5 +1,6 @@
 #include <inttypes.h>
 
+#include "lib/base/version.h"
 #include "router/api/api.h"
 #include "router/output/json_out.h"
 
@@ -57,5 +58,21 @@ int status_metrics(struct api *api, struct buf *out) {
                             .body_bytes = api->body_bytes + http_server_unsent_bytes(api->server)};
     dispatch_gauges(api->dispatch, &gauges);
     metrics_write(&api->metrics, &gauges, out);
+    return 200;
+}
+
+int status_version(struct api *api, struct buf *out) {
+    (void)api;
+    buf_puts(out, "{\"version\":\"" TESSERA_VERSION "\"}\n");
+    return 200;
+}
+
+int status_playground(struct api *api, struct buf *out) {
+    buf_puts(out, api->web.page);
+    return 200;
+}
+
+int status_openapi(struct api *api, struct buf *out) {
+    buf_puts(out, api->web.openapi);
     return 200;
 }

@@ -80,30 +80,35 @@ static void on_sent(h2o_generator_t *generator, h2o_req_t *req) {
         x->observer.drained(x->observer.context);
 }
 
-const char *exchange_copy_text(h2o_req_t *req, h2o_iovec_t text) {
+static const char *copy_text(h2o_req_t *req, h2o_iovec_t text) {
     return h2o_strdup(&req->pool, text.base, text.len).base;
 }
 
 const char *exchange_copy_header(h2o_req_t *req, const char *name) {
     ssize_t at = h2o_find_header_by_str(&req->headers, name, strlen(name), -1);
-    return at < 0 ? "" : exchange_copy_text(req, req->headers.entries[at].value);
+    return at < 0 ? "" : copy_text(req, req->headers.entries[at].value);
 }
 
-struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req) {
+struct http_request exchange_copy_head(h2o_req_t *req) {
+    return (struct http_request){.method = copy_text(req, req->method),
+                                 .path = copy_text(req, req->path_normalized),
+                                 .content_type = exchange_copy_header(req, "content-type"),
+                                 .authorization = exchange_copy_header(req, "authorization"),
+                                 .request_id = exchange_copy_header(req, "x-request-id"),
+                                 .body = req->entity.base ? req->entity.base : "",
+                                 .body_len = req->entity.len};
+}
+
+struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req, bool foreign) {
     struct http_exchange *x = xmalloc(sizeof *x);
     *x = (struct http_exchange){
         .generator.proceed = on_sent,
         .all = all,
         .req = req,
         .fd = h2o_socket_get_fd(req->conn->callbacks->get_socket(req->conn)),
-        .request = {.method = exchange_copy_text(req, req->method),
-                    .path = exchange_copy_text(req, req->path_normalized),
-                    .content_type = exchange_copy_header(req, "content-type"),
-                    .authorization = exchange_copy_header(req, "authorization"),
-                    .request_id = exchange_copy_header(req, "x-request-id"),
-                    .body = req->entity.base ? req->entity.base : "",
-                    .body_len = req->entity.len},
+        .request = exchange_copy_head(req),
     };
+    x->request.foreign = foreign;
     *(struct http_exchange **)h2o_mem_alloc_shared(&req->pool, sizeof x, on_request_disposed) = x;
     all->open++;
     return x;
@@ -120,10 +125,15 @@ void http_observe(struct http_exchange *x, struct http_observer observer) {
               &(struct epoll_event){.events = EPOLLRDHUP, .data.ptr = x});
 }
 
+void exchange_add_header(void *req, const char *name, const char *value) {
+    h2o_req_t *r = req;
+    h2o_iovec_t copy = h2o_strdup(&r->pool, value, SIZE_MAX);
+    h2o_add_header_by_str(&r->pool, &r->res.headers, name, strlen(name), 0, NULL, copy.base,
+                          copy.len);
+}
+
 void http_add_header(struct http_exchange *x, const char *name, const char *value) {
-    h2o_iovec_t copy = h2o_strdup(&x->req->pool, value, SIZE_MAX);
-    h2o_add_header_by_str(&x->req->pool, &x->req->res.headers, name, strlen(name), 0, NULL,
-                          copy.base, copy.len);
+    exchange_add_header(x->req, name, value);
 }
 
 static const char *reason_phrase(int status) {
@@ -134,9 +144,11 @@ static const char *reason_phrase(int status) {
         {200, "OK"},
         {400, "Bad Request"},
         {401, "Unauthorized"},
+        {403, "Forbidden"},
         {404, "Not Found"},
         {405, "Method Not Allowed"},
         {413, "Content Too Large"},
+        {422, "Unprocessable Content"},
         {429, "Too Many Requests"},
         {503, "Service Unavailable"},
     };

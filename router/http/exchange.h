@@ -14,6 +14,7 @@ struct http_exchange;
 struct http_request {
     const char *method, *path;
     const char *content_type, *authorization, *request_id;
+    bool foreign;     /* a browser sent it for a site that is neither ours nor allowed */
     const char *body; /* with no NUL after it */
     size_t body_len;
 };

@@ -21,7 +21,8 @@ struct http_server {
     struct connections *connections;
     struct exchanges exchanges;
     struct watch *watches;
-    char *url, *too_large_reply;
+    struct cors cors;
+    char *url;
     bool closing;
 };
 
@@ -29,36 +30,80 @@ static struct http_server *server_of(const h2o_req_t *req) {
     return H2O_STRUCT_FROM_MEMBER(struct http_server, context, req->conn->ctx);
 }
 
+static const char *mark_origin(h2o_req_t *req) {
+    const char *origin = exchange_copy_header(req, "origin");
+    cors_mark_reply(&server_of(req)->cors, origin, exchange_add_header, req);
+    return origin;
+}
+
+/* It carries no key, so it is answered before any route can ask for one. */
+static bool answer_preflight(h2o_req_t *req) {
+    const char *method = exchange_copy_header(req, "access-control-request-method");
+    if (!*method || !h2o_memis(req->method.base, req->method.len, H2O_STRLIT("OPTIONS")))
+        return false;
+    cors_mark_preflight(&server_of(req)->cors, method,
+                        exchange_copy_header(req, "access-control-request-headers"),
+                        exchange_add_header, req);
+    req->res.status = 200;
+    req->res.reason = "OK";
+    req->res.content_length = 0;
+    h2o_send_inline(req, "", 0);
+    return true;
+}
+
+static bool is_from_another_site(h2o_req_t *req) {
+    const char *site = exchange_copy_header(req, "sec-fetch-site");
+    return strcmp(site, "cross-site") == 0 || strcmp(site, "same-site") == 0;
+}
+
 static int on_request(h2o_handler_t *handler, h2o_req_t *req) {
     (void)handler;
     struct http_server *s = server_of(req);
+    bool allowed = cors_allows(&s->cors, mark_origin(req));
     if (s->closing)
         h2o_send_error_503(req, "Service Unavailable", "", H2O_SEND_ERROR_HTTP1_CLOSE_CONNECTION);
-    else
-        s->config.handle(s->config.context, exchange_new(&s->exchanges, req));
+    else if (!allowed || !answer_preflight(req))
+        s->config.handle(s->config.context,
+                         exchange_new(&s->exchanges, req, !allowed && is_from_another_site(req)));
     return 0;
 }
 
-static void send_too_large(h2o_ostream_t *self, h2o_req_t *req, h2o_iovec_t *theirs, size_t count,
-                           h2o_send_state_t state) {
+struct rewording {
+    h2o_ostream_t stream;
+    h2o_iovec_t reply;
+};
+
+static void send_reworded(h2o_ostream_t *self, h2o_req_t *req, h2o_iovec_t *theirs, size_t count,
+                          h2o_send_state_t state) {
     (void)theirs, (void)count;
-    h2o_iovec_t ours = h2o_iovec_init(server_of(req)->too_large_reply, req->res.content_length);
-    h2o_ostream_send_next(self, req, &ours, 1, state);
+    h2o_ostream_send_next(self, req, &((struct rewording *)self)->reply, 1, state);
+}
+
+static h2o_iovec_t refuse_long_body(h2o_req_t *req) {
+    const struct http_config *config = &server_of(req)->config;
+    struct http_request head = exchange_copy_head(req);
+    struct buf json = {0}, id = {0};
+    config->refuse_long_body(config->context, &head, &json, &id);
+    h2o_iovec_t reply = h2o_strdup(&req->pool, json.data, json.len);
+    req->res.content_length = reply.len;
+    h2o_set_header(&req->pool, &req->res.headers, H2O_TOKEN_CONTENT_TYPE,
+                   H2O_STRLIT("application/json"), 1);
+    exchange_add_header(req, "x-request-id", id.data);
+    mark_origin(req);
+    connections_linger(req);
+    buf_free(&json);
+    buf_free(&id);
+    return reply;
 }
 
 /* h2o refuses a long body by itself, in plain text that does not name the limit. */
 static void reword_too_large(h2o_filter_t *filter, h2o_req_t *req, h2o_ostream_t **slot) {
     (void)filter;
     if (req->res.status == 413) {
-        const struct http_server *s = server_of(req);
-        s->config.refused_long_body(s->config.context, exchange_copy_text(req, req->input.path),
-                                    exchange_copy_header(req, "x-request-id"));
-        req->res.content_length = strlen(s->too_large_reply);
-        h2o_set_header(&req->pool, &req->res.headers, H2O_TOKEN_CONTENT_TYPE,
-                       H2O_STRLIT("application/json"), 1);
-        h2o_ostream_t *stream = h2o_add_ostream(req, sizeof *stream, slot);
-        stream->do_send = send_too_large;
-        slot = &stream->next;
+        struct rewording *r = (struct rewording *)h2o_add_ostream(req, sizeof *r, slot);
+        r->stream.do_send = send_reworded;
+        r->reply = refuse_long_body(req);
+        slot = &r->stream.next;
     }
     h2o_setup_next_ostream(req, slot);
 }
@@ -96,11 +141,12 @@ static int open_listener(const struct http_config *config, struct error *err) {
     return fd;
 }
 
-static char *listener_address(int fd, const char *host) {
+static char *listener_address(int fd, const struct http_config *config) {
     struct sockaddr_storage address = {0};
     getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address});
     int port = h2o_socket_getport((struct sockaddr *)&address);
-    return xasprintf(strchr(host, ':') ? "http://[%s]:%d" : "http://%s:%d", host, port);
+    return xasprintf(strchr(config->host, ':') ? "%s://[%s]:%d" : "%s://%s:%d",
+                     config->tls_chain ? "https" : "http", config->host, port);
 }
 
 static void configure(struct http_server *s) {
@@ -121,18 +167,29 @@ static void configure(struct http_server *s) {
         reword_too_large;
 }
 
+static void release(struct http_server *s) {
+    SSL_CTX_free(s->accept.ssl_ctx);
+    cors_close(&s->cors);
+    free(s->url);
+    free(s);
+}
+
 struct http_server *http_server_open(const struct http_config *config, struct error *err) {
-    int listener = open_listener(config, err);
-    if (listener < 0)
-        return NULL;
     struct http_server *s = xcalloc(1, sizeof *s);
+    int listener = -1;
+    if (cors_open(&s->cors, &config->cors, err) != ST_OK ||
+        tls_open(config, &s->accept.ssl_ctx, err) != ST_OK ||
+        (listener = open_listener(config, err)) < 0) {
+        release(s);
+        return NULL;
+    }
     s->config = *config;
-    s->url = listener_address(listener, config->host);
-    s->too_large_reply = xstrdup(config->too_large_reply);
+    s->url = listener_address(listener, config);
     configure(s);
     h2o_context_init(&s->context, h2o_evloop_create(), &s->settings);
-    s->accept = (h2o_accept_ctx_t){.ctx = &s->context, .hosts = s->settings.hosts};
-    s->connections = connections_new(&s->accept, listener, config);
+    s->accept.ctx = &s->context;
+    s->accept.hosts = s->settings.hosts;
+    s->connections = connections_new(&s->accept, listener, &s->config);
     s->exchanges.hangups = epoll_create1(EPOLL_CLOEXEC);
     http_server_watch(s, s->exchanges.hangups, exchanges_notice_hangups, &s->exchanges);
     return s;
@@ -154,9 +211,7 @@ void http_server_close(struct http_server *s) {
     free(s->context.queue); /* h2o 2.2 destroys it but does not free it */
     h2o_evloop_destroy(loop);
     h2o_config_dispose(&s->settings);
-    free(s->url);
-    free(s->too_large_reply);
-    free(s);
+    release(s);
 }
 
 const char *http_server_url(const struct http_server *s) {

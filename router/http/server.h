@@ -6,20 +6,25 @@
 #include <stdint.h>
 
 #include "lib/base/error.h"
+#include "router/http/cors.h"
 #include "router/http/exchange.h"
 
 struct http_config {
     const char *host;
-    uint16_t port;            /* 0 takes a free one */
-    uint32_t max_connections; /* more wait in the kernel's backlog */
+    uint16_t port;                   /* 0 takes a free one */
+    uint32_t max_connections;        /* more wait in the kernel's backlog */
+    const char *tls_chain, *tls_key; /* PEM files. With no chain there is no TLS */
+    struct cors_config cors;
     size_t max_body_bytes;
-    const char *too_large_reply; /* the JSON of the 413 for a longer body; copied */
-    size_t upload_memory;        /* past this in unfinished uploads, only the oldest is read */
+    size_t upload_memory; /* past this in unfinished uploads, only the oldest is read */
     double upload_timeout, slow_reader_timeout; /* seconds */
     /* Gets each request whole, and must end the exchange, now or later. */
     void (*handle)(void *context, struct http_exchange *x);
-    /* In place of `handle`. */
-    void (*refused_long_body)(void *context, const char *path, const char *request_id);
+    /* In place of `handle`, for a longer body: writes the JSON and the request id of the 413. */
+    void (*refuse_long_body)(void *context, const struct http_request *head, struct buf *reply,
+                             struct buf *id);
+    /* Whether an upload with this Authorization header is worth memory that others wait for. */
+    bool (*is_authorized)(void *context, const char *authorization);
     void *context;
 };
 
