@@ -9,10 +9,12 @@ from __future__ import annotations
 import base64
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -177,7 +179,9 @@ class Reply:
 class Client:
     """HTTP to one router. Every call has a connection of its own, so threads may share it."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, trust: str | None = None) -> None:
+        """`trust` is the file of the certificate that an https URL must show."""
+        self.tls = ssl.create_default_context(cafile=trust) if trust else None
         self.url = url
         self.api_key = api_key
         parts = urlsplit(url)
@@ -192,7 +196,11 @@ class Client:
         if body is not None:
             sent["Content-Type"] = "application/json"
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE)
+        connection = (
+            http.client.HTTPSConnection(self.host, self.port, timeout=PATIENCE, context=self.tls)
+            if self.tls
+            else http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE)
+        )
         with contextlib.closing(connection):
             connection.request(method, path, data, sent | dict(headers or {}))
             with connection.getresponse() as response:
@@ -271,10 +279,10 @@ class Cluster(Process, Client):
             self, "tessera", "serve", model, "--port", 0, *device_flags(), *flags, env=env
         )
         self._killed: set[int] = set()
-        given = [str(flag) for flag in flags]
-        key = given[given.index("--api-key") + 1] if "--api-key" in given else None
+        after = dict(itertools.pairwise(map(str, flags)))
         try:
-            Client.__init__(self, self.wait_for_log(r"is ready at (http://\S+)\n")[1], key)
+            url = self.wait_for_log(r"is ready at (https?://\S+)\n")[1]
+            Client.__init__(self, url, after.get("--api-key"), after.get("--ssl-certfile"))
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
