@@ -51,14 +51,15 @@ soak:
 	$(IN_BUILD) PYTHONPATH=tests/e2e python3 loadtest/soak.py $(ARGS)
 
 # In bin/, because a program finds the CUDA backend from its own folder.
-BENCH_TOOLS := $(BUILD)/tests/tools/encoder/time_tower $(BUILD)/tests/tools/compute/time_ops
+BENCH_TOOLS := $(BUILD)/tests/tools/router/plan \
+               $(BUILD)/tests/tools/encoder/time_tower $(BUILD)/tests/tools/compute/time_ops
 
 bench:
 	$(if $(NVCC),,$(error $(NO_NVCC)))
 	@$(DEPS) build test
 	@$(MAKE) all $(BENCH_TOOLS) $(PARITY_ENV)
 	@install -t $(BUILD)/bin $(BENCH_TOOLS)
-	$(IN_BUILD) PYTHONPATH=tests/e2e:tests/reference $(PARITY_PYTHON) loadtest/bench.py $(ARGS)
+	$(IN_BUILD) PYTHONPATH=loadtest:tests/e2e:tests/reference $(PARITY_PYTHON) -m bench $(ARGS)
 
 # Releases of clang-format disagree about layout, so both tools are named with their version.
 CLANG_FORMAT ?= clang-format-14

@@ -17,8 +17,8 @@ import oracle
 from cluster import BUILD
 from parity import HYBRID_MODELS, Chat
 from scenes import write_scene
-from shapes.minicpm_v import crops
 from text_sources import reference_files
+from unpacking import tiles_of
 
 PICTURE_MODELS = ["tiny-command-a", "tiny-smolvlm", oracle.SMOLVLM, oracle.SMOLVLM2]
 PUBLISHED_SETTINGS = ["command-a-plus", "smolvlm-2.2b"]
@@ -76,30 +76,6 @@ def plan(folder, request):
     assert done.returncode == 0, done.stderr
     line, _, pixels = done.stdout.partition(b"\n")
     return json.loads(line), np.frombuffer(pixels, np.uint8)
-
-
-def tiles_of(processor, inputs):
-    """Undoes the processor's packing: each tile as height, width and channel."""
-    pixels = inputs["pixel_values"]
-    if "target_sizes" in inputs:
-        patch = pixels.shape[2]
-        return [
-            crop.reshape(3, patch, *grid[0], patch)
-            .permute(2, 1, 3, 4, 0)
-            .flatten(2, 3)
-            .flatten(0, 1)
-            for crop, grid in crops(pixels, inputs["target_sizes"])
-        ]
-    if "image_grid_thw" in inputs:
-        patch, grids = processor.image_processor.patch_size, inputs["image_grid_thw"]
-        tiles = []
-        for tile, (_, rows, columns) in zip(
-            pixels.split(grids.prod(1).tolist()), grids, strict=True
-        ):
-            frame = tile.reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)[..., 0, :, :]
-            tiles.append(frame.permute(0, 2, 5, 1, 3, 6, 4).flatten(3, 5).flatten(0, 2))
-        return tiles
-    return list(pixels.movedim(-3, -1).flatten(0, -4))
 
 
 def check(model, chat):

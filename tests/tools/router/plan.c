@@ -1,10 +1,13 @@
 /* plan MODEL: reads one chat as JSON from standard input, with `messages`, `images` (paths) and
  * optionally `tools`, `chat_template_kwargs`, `mm_processor_kwargs` and `continue_final_message`.
  * Writes a line of JSON with its `tokens`, `positions` and `spans` (start, rows, width, height),
- * and then the pixels of every tile. */
+ * and then the pixels of every tile. With `runs`, each picture is first cut that many times, and
+ * the milliseconds of each go to standard error. */
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/file.h"
 #include "lib/base/mem.h"
 #include "router/prompt/prompt.h"
@@ -42,11 +45,12 @@ static void write_plan(const struct prompt *prompt) {
     printf("]}\n");
 }
 
-static void write_tiles(const struct prompt_picture *picture, struct image_file file) {
+static void cut(const struct prompt_picture *picture, struct image_file file, FILE *out) {
     struct image *tiles = xcalloc(picture->n_spans, sizeof *tiles);
     require(tiling_cut(&picture->tiling, file, tiles, &err) == ST_OK);
     for (uint32_t i = 0; i < picture->n_spans; i++) {
-        fwrite(tiles[i].pixels, 1, image_bytes(tiles[i].size), stdout);
+        if (out)
+            fwrite(tiles[i].pixels, 1, image_bytes(tiles[i].size), out);
         free(tiles[i].pixels);
     }
     free(tiles);
@@ -69,7 +73,12 @@ static void answer(const struct prompt_builder *builder, const json_t *input) {
     require(prompt_plan(builder, &request, &prompt, &err) == ST_OK);
     write_plan(&prompt);
     for (uint32_t i = 0; i < prompt.n_pictures; i++) {
-        write_tiles(&prompt.pictures[i], files[i]);
+        for (json_int_t n = json_integer_value(json_object_get(input, "runs")); n > 0; n--) {
+            uint64_t start = clock_ns();
+            cut(&prompt.pictures[i], files[i], NULL);
+            fprintf(stderr, "%.3f\n", clock_seconds(clock_ns() - start) * 1e3);
+        }
+        cut(&prompt.pictures[i], files[i], stdout);
         free((void *)files[i].data);
     }
     prompt_free(&prompt);
@@ -82,6 +91,8 @@ int main(int argc, char **argv) {
         fputs("usage: plan MODEL < chat.json\n", stderr);
         return 2;
     }
+    mallopt(M_MMAP_THRESHOLD, 32 << 20); /* as in the router */
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
     struct checkpoint ckpt;
     require(checkpoint_open(&ckpt, argv[1], "main", &err) == ST_OK);
     struct prompt_builder *builder = prompt_builder_open(&ckpt, &(struct prompt_options){0}, &err);

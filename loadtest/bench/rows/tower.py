@@ -1,0 +1,49 @@
+"""SigLIP-400M, as Command A+'s encoder runs it and as PyTorch does."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers as hf
+
+from bench.figures import Figure
+from bench.models import COMMAND_A
+from bench.run import Row, Run, tool
+
+
+def ours(run: Run) -> Iterator[Figure]:
+    if run.rehearsal:  # the tool runs only on a GPU
+        return
+    ms = json.loads(tool("time_tower", run.shelf.folder(COMMAND_A)).stdout)
+    note = "512×512, with the projector and the copies to and from the host; mean of 20 batches"
+    yield Figure("a tile among 16", ms["16"], "ms", note, most=2.0)
+    yield Figure("a tile among 5", ms["5"], "ms")
+    yield Figure("a tile alone", ms["1"], "ms", most=2.8)
+
+
+def graphed_ms(run: Run, tower: Any, pixels: torch.Tensor) -> float:
+    eager = run.median_ms(lambda: tower(pixels), 1)
+    if run.rehearsal:
+        return eager
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tower(pixels)
+    return run.median_ms(graph.replay, 5)
+
+
+def pytorch(run: Run) -> Iterator[Figure]:
+    config = hf.AutoConfig.from_pretrained(run.shelf.folder(COMMAND_A)).vision_config
+    note = "transformers in a CUDA graph, without the projector or the copies; median of 5"
+    for name, tiles in ("a tile among 16", 16), ("a tile alone", 1):
+        with torch.device(run.device), torch.inference_mode():
+            tower = hf.SiglipVisionModel(config).to(torch.bfloat16)
+            side = config.image_size
+            ms = graphed_ms(run, tower, torch.randn(tiles, 3, side, side, dtype=torch.bfloat16))
+        yield Figure(name, ms / tiles, "ms", note)
+
+
+ROWS = [
+    Row("tower/tessera", ours, models=(COMMAND_A,)),
+    Row("tower/pytorch", pytorch, models=(COMMAND_A,)),
+]
