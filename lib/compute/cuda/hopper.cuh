@@ -72,19 +72,22 @@ struct Barrier {
             : "memory");
     }
 
-    /* For the latest phase of this parity to end; at first, parity 1 has. It traps after far longer
-     * than any copy takes, so that a fault is an error and not a card that hangs. */
+    /* For the latest phase of this parity to end; at first, parity 1 has. After far longer than any
+     * copy takes it writes to address 0, so that a fault is an error and not a card that hangs. With
+     * a `trap` instead, the assembler does not use the registers of registers_grow. */
     DEVICE void wait(uint32_t parity) {
         asm volatile("{\n"
                      ".reg .pred p;\n"
                      ".reg .u32 tries;\n"
+                     ".reg .u64 nowhere;\n"
                      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
                      "@p bra.uni ended;\n"
                      "mov.u32 tries, 0;\n"
+                     "mov.u64 nowhere, 0;\n"
                      "again:\n"
                      "add.u32 tries, tries, 1;\n"
                      "setp.eq.u32 p, tries, 0x1000000;\n"
-                     "@p trap;\n"
+                     "@p st.global.u32 [nowhere], tries;\n"
                      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000;\n"
                      "@!p bra again;\n"
                      "ended:\n"
@@ -145,7 +148,9 @@ struct Operand {
     uint32_t low;
 
     DEVICE explicit Operand(const void *tile, uint32_t panel_bytes = 16)
-        : low(shared_address(tile) % (1 << 18) / 16 | panel_bytes / 16 << 16) {}
+        : low(shared_address(tile) % (1 << 18) / 16 | panel_bytes / 16 << 16) {
+        asm volatile("" : "+r"(low)); /* or every descriptor is worked out early, and spilled */
+    }
 
     /* The descriptor of the part that starts `offset` bytes in, before swizzling. */
     DEVICE uint64_t at(uint32_t offset) const {
