@@ -97,7 +97,7 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
         .net = a->net,
         .states = state->states.data,
         .recent = {state->recent.data, d->act, state->recent.count * DELTANET_TAPS, channels,
-                   channels},
+                   .stride = channels},
         .scratch = buffers->scratch,
     };
     d->op->linear(d, &(struct linear_op){.y = op.x, .x = m->normed, .w = a->in});

@@ -10,11 +10,18 @@
 
 enum { QUERIES = 96, KEYS = 128 };
 
+struct attending {
+    const struct device *dev;
+    const struct attention_op *op;
+};
+
 struct block {
     const struct attention_op *op;
     struct attention_seq seq;
     uint32_t kv_head, first, n; /* query i of the sequence is token i / group, head i % group */
     uint32_t width;             /* the head size, rounded up to whole panels */
+    uint32_t first_key;         /* pages before it may have been given back */
+    enum summation summation;
     struct key_range visible[QUERIES];
     float peak[QUERIES], total[QUERIES];
     _Alignas(64) float q[QUERIES * CPU_MAX_HEAD_DIM];
@@ -34,6 +41,7 @@ static float *query_in(const struct block *b, struct tensor t, uint32_t i) {
 }
 
 static const float *key_in(const struct block *b, struct tensor t, uint32_t key) {
+    key = MAX(key, b->first_key);
     size_t row = b->seq.q_start + key;
     if (b->op->page_table) {
         size_t page = b->op->page_table[b->seq.pages + (int32_t)(key / KV_PAGE_TOKENS)];
@@ -73,11 +81,11 @@ INLINE void soften(struct block *b, uint32_t i, uint32_t first_key, uint32_t n) 
 INLINE void attend_to(struct block *b, uint32_t first_key, uint32_t n) {
     uint32_t dim = b->op->heads.dim;
     for (uint32_t j = 0; j < n; j += PANEL) {
-        const void *keys[PANEL];
+        struct panel_rows keys = {.type = DTYPE_F32};
         for (uint32_t p = 0; p < PANEL; p++)
-            keys[p] = key_in(b, b->op->k, first_key + MIN(j + p, n - 1));
-        matmul_rows((struct floats){b->scores[0] + j, KEYS}, (struct floats){b->q, dim}, b->n, keys,
-                    DTYPE_F32, dim);
+            keys.data[p] = key_in(b, b->op->k, first_key + MIN(j + p, n - 1));
+        matmul_rows((struct floats){b->scores[0] + j, KEYS}, (struct floats){b->q, dim}, b->n,
+                    &keys, dim, b->summation);
     }
     for (uint32_t i = 0; i < b->n; i++)
         soften(b, i, first_key, n);
@@ -96,7 +104,8 @@ static uint32_t blocks_per_head(const struct attention_op *op) {
 }
 
 VECTORISED static void attention_task(const void *context, uint32_t index) {
-    const struct attention_op *op = context;
+    const struct attending *attending = context;
+    const struct attention_op *op = attending->op;
     uint32_t blocks = blocks_per_head(op), dim = op->heads.dim;
     struct block b; /* too large to clear for nothing */
     b.op = op;
@@ -107,6 +116,7 @@ VECTORISED static void attention_task(const void *context, uint32_t index) {
         return;
     b.n = MIN(b.seq.q_len * group_size(op) - b.first, (uint32_t)QUERIES);
     b.width = ROUND_UP(dim, PANEL);
+    b.summation = matmul_summation(attending->dev, b.n);
 
     float scale = 1 / sqrtf((float)dim);
     for (uint32_t i = 0; i < b.n; i++) {
@@ -119,9 +129,11 @@ VECTORISED static void attention_task(const void *context, uint32_t index) {
     }
     memset(b.out, 0, sizeof(float) * b.n * b.width);
 
+    /* Blocks of keys lie on a fixed grid, so that a query's sums do not depend on its neighbours.
+     */
     uint32_t end = visible_keys(op, &b.seq, (b.first + b.n - 1) / group_size(op)).end;
-    for (uint32_t key = visible_keys(op, &b.seq, b.first / group_size(op)).begin; key < end;
-         key += KEYS)
+    b.first_key = visible_keys(op, &b.seq, b.first / group_size(op)).begin;
+    for (uint32_t key = b.first_key - b.first_key % KEYS; key < end; key += KEYS)
         attend_to(&b, key, MIN(end - key, (uint32_t)KEYS));
 
     for (uint32_t i = 0; i < b.n; i++) {
@@ -137,6 +149,7 @@ void cpu_attention(struct device *d, const struct attention_op *op) {
     uint64_t pairs = 0;
     for (uint32_t s = 0; s < op->n_seqs; s++)
         pairs += (uint64_t)op->seqs[s].q_len * op->seqs[s].kv_len;
-    team_run(cpu_team(d), attention_task, op, op->n_seqs * op->heads.kv * blocks_per_head(op),
+    team_run(cpu_team(d), attention_task, &(struct attending){d, op},
+             op->n_seqs * op->heads.kv * blocks_per_head(op),
              2 * pairs * op->heads.q * op->heads.dim);
 }

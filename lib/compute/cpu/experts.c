@@ -18,7 +18,7 @@ size_t cpu_experts_scratch(const struct experts *experts, uint32_t max_rows) {
 }
 
 static struct tensor carve(float **at, uint32_t rows, uint32_t cols) {
-    struct tensor t = {*at, DTYPE_F32, rows, cols, cols};
+    struct tensor t = {*at, DTYPE_F32, rows, cols, .stride = cols};
     *at += (size_t)rows * cols;
     return t;
 }

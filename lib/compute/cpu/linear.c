@@ -9,6 +9,11 @@
 
 enum { BLOCK_ROWS = 192 };
 
+struct product {
+    const struct device *dev;
+    const struct linear_op *op;
+};
+
 static uint32_t panel_outputs(const struct linear_op *op) {
     return activation_is_gated(op->act) ? LANES : PANEL;
 }
@@ -44,22 +49,24 @@ INLINE void finish_row(const struct linear_op *op, float *sums, const float *bia
 }
 
 VECTORISED static void linear_task(const void *context, uint32_t index) {
-    const struct linear_op *op = context;
+    const struct product *product = context;
+    const struct linear_op *op = product->op;
     uint32_t outputs = panel_outputs(op), panels = CEIL_DIV(op->y.cols, outputs);
     uint32_t col = index % panels * outputs, row = index / panels * BLOCK_ROWS;
     uint32_t m = MIN(op->y.rows - row, (uint32_t)BLOCK_ROWS);
 
-    const void *w[PANEL];
+    struct panel_rows w = {.type = op->w.type, .blocks = op->w.scale_stride > 0};
     float bias[PANEL];
     for (uint32_t j = 0; j < PANEL; j++) {
         uint32_t r = weight_row(op, col, j);
-        w[j] = tensor_row(op->w, r);
+        w.data[j] = tensor_row(op->w, r);
+        w.scales[j] = op->w.scales ? tensor_scale(op->w, r, 0) : NULL;
         bias[j] = op->bias.data ? ((const float *)op->bias.data)[r] : 0;
     }
     _Alignas(64) float sums[BLOCK_ROWS][PANEL];
     matmul_rows((struct floats){sums[0], PANEL},
-                (struct floats){tensor_row(op->x, row), op->x.stride}, m, w, op->w.type,
-                op->x.cols);
+                (struct floats){tensor_row(op->x, row), op->x.stride}, m, &w, op->x.cols,
+                matmul_summation(product->dev, m));
     for (uint32_t i = 0; i < m; i++)
         finish_row(op, sums[i], bias, (float *)tensor_row(op->y, row + i) + col,
                    MIN(outputs, op->y.cols - col));
@@ -67,5 +74,6 @@ VECTORISED static void linear_task(const void *context, uint32_t index) {
 
 void cpu_linear(struct device *d, const struct linear_op *op) {
     uint32_t tasks = CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(op->y.rows, BLOCK_ROWS);
-    team_run(cpu_team(d), linear_task, op, tasks, (uint64_t)op->y.rows * op->w.rows * op->x.cols);
+    team_run(cpu_team(d), linear_task, &(struct product){d, op}, tasks,
+             (uint64_t)op->y.rows * op->w.rows * op->x.cols);
 }

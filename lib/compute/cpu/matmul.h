@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "lib/base/dtype.h"
+#include "lib/compute/ops.h"
 
 enum { PANEL = 16 };
 
@@ -13,9 +13,22 @@ struct floats {
     size_t stride;
 };
 
-/* out[i][j] = x[i] . w[j] over k values, for m rows of x. The rows of w may lie anywhere. */
-void matmul_rows(struct floats out, struct floats x, uint32_t m, const void *const w[PANEL],
-                 enum dtype type, uint32_t k);
+/* Rows of a matrix, which may lie anywhere. */
+struct panel_rows {
+    enum dtype type;
+    bool blocks; /* FP8 has a scale for each SCALE_BLOCK values, and not one a row */
+    const void *data[PANEL];
+    const float *scales[PANEL];
+};
+
+/* The two ways to sum. Within one, a row's bits do not depend on the other rows. */
+enum summation { SUM_IN_LANES, SUM_IN_ORDER };
+
+/* The faster for m rows of x, unless the device must not look at m. */
+enum summation matmul_summation(const struct device *d, uint32_t m);
+/* out[i][j] = x[i] . w[j] over k values, for m rows of x. */
+void matmul_rows(struct floats out, struct floats x, uint32_t m, const struct panel_rows *w,
+                 uint32_t k, enum summation how);
 /* out[i][j] (+)= the sum over p < k of x[i][p] * panel[p][j]. */
 void matmul_panel(struct floats out, struct floats x, uint32_t m, struct floats panel, uint32_t k,
                   bool accumulate);

@@ -8,10 +8,12 @@
 static void fill_row(const void *context, uint32_t row) {
     const struct random_op *op = context;
     void *to = tensor_row(op->y, row);
-    for (size_t c = 0; c < op->y.cols; c++) {
+    for (uint32_t c = 0; c < op->y.cols; c++) {
         float value = rng_uniform(op->seed, op->first + row * op->pitch + c, op->mean, op->std);
         if (op->y.type == DTYPE_F32)
             ((float *)to)[c] = value;
+        else if (op->y.type == DTYPE_F8)
+            ((uint8_t *)to)[c] = f32_to_f8(value / *tensor_scale(op->y, row, c));
         else
             ((uint16_t *)to)[c] = f32_to_bf16(value);
     }

@@ -46,6 +46,15 @@ INLINE f32x8 select8(i32x8 mask, f32x8 yes, f32x8 no) {
     return (f32x8)(((i32x8)yes & mask) | ((i32x8)no & ~mask));
 }
 
+/* Moves e4m3's fields to a float's. What then lies under 2^-6 was subnormal, and has gained a
+ * leading one that is taken off again. NaN reads as 480. */
+INLINE f32x8 load8_f8(const uint8_t *from) {
+    u32x8 wide = {from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]};
+    f32x8 size = (f32x8)(((wide & 0x7F) << 20) + (120U << 23));
+    size = select8(size < splat(0x1p-6F), size * 2 - 0x1p-6F, size);
+    return (f32x8)((u32x8)size | (wide & 0x80) << 24);
+}
+
 /* e^x within 3e-7 of its value: 2^n times a Taylor series of the remainder. Gives 0 below -87,
  * saturates above 88, and keeps NaN. */
 INLINE f32x8 exp8(f32x8 x) {

@@ -5,6 +5,9 @@
 #include "lib/compute/cpu/cpu.h"
 
 static double at(struct tensor t, size_t row, size_t col) {
+    if (t.type == DTYPE_F8)
+        return (double)f8_to_f32(((uint8_t *)tensor_row(t, row))[col]) *
+               *tensor_scale(t, row, (uint32_t)col);
     return t.type == DTYPE_F32 ? ((float *)tensor_row(t, row))[col]
                                : bf16_to_f32(((uint16_t *)tensor_row(t, row))[col]);
 }
