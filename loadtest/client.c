@@ -70,6 +70,9 @@ static void open_transfer(const struct client *c, struct transfer *t, const char
     curl_easy_setopt(t->easy, CURLOPT_WRITEFUNCTION, write);
     curl_easy_setopt(t->easy, CURLOPT_WRITEDATA, target);
     curl_easy_setopt(t->easy, CURLOPT_PRIVATE, t);
+    const char *certificates = getenv("SSL_CERT_FILE");
+    if (certificates && *certificates)
+        curl_easy_setopt(t->easy, CURLOPT_CAINFO, certificates);
 }
 
 static long status_of(const struct transfer *t) {
