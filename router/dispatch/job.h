@@ -1,8 +1,8 @@
 /* job.h: what the dispatcher is given for one generation, and what it asks of its caller. */
 #pragma once
 
+#include "lib/base/digest.h"
 #include "proto/link.h"
-#include "router/cache/digest.h"
 #include "router/metrics/metrics.h"
 #include "router/prompt/prompt.h"
 

@@ -1,4 +1,4 @@
-#include "router/cache/digest.h"
+#include "lib/base/digest.h"
 
 #include <stdlib.h>
 
