@@ -94,6 +94,7 @@ static const struct ops cpu_ops = {
     .experts = cpu_experts,
     .feed = cpu_feed,
     .sample = cpu_sample,
+    .readout = cpu_readout,
 };
 
 struct device *cpu_open(uint32_t threads, const struct group *group) {

@@ -34,3 +34,4 @@ size_t cpu_experts_scratch(const struct experts *experts, uint32_t max_rows);
 void cpu_experts(struct device *d, const struct experts_op *op);
 void cpu_feed(struct device *d, const struct feed_op *op);
 void cpu_sample(struct device *d, const struct sample_op *op);
+void cpu_readout(struct device *d, const struct readout_op *op);
