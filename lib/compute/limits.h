@@ -4,6 +4,7 @@
 enum {
     KV_PAGE_TOKENS = 16,
     MAX_TOP_LOGPROBS = 20,
+    MAX_READOUT_ROWS = 256,
     NORM_MAX_COLS = 16384,
     MAX_RANKS = 8,
     MAX_EXPERTS = 512,

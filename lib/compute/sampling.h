@@ -1,8 +1,9 @@
 /* sampling.h: how a token is chosen. The choice is a pure function of the logits, these settings,
  * the tokens so far and the new token's index, so any worker can continue a sequence.
  *
- * In order: biases, the three penalties, temperature, top-k, top-p, min-p (ties at a cut are
- * kept), then the largest score plus Gumbel noise drawn from the seed, the index and the token. */
+ * In order: biases, the three penalties, a mask, temperature, top-k, top-p, min-p (ties at a cut
+ * are kept), then the largest score plus Gumbel noise drawn from the seed, the index and the token.
+ */
 #pragma once
 
 #include <stdbool.h>

@@ -97,11 +97,16 @@ static void write_logprobs(const float *logits, uint32_t n, uint32_t n_top, stru
         out->top_logprobs[i] = logits[out->top_tokens[i]] - peak - log_total;
 }
 
+static void apply_mask(float *scores, uint32_t n, const uint32_t *mask) {
+    for (uint32_t t = 0; t < n; t++)
+        scores[t] = mask[t / 32] >> t % 32 & 1 ? scores[t] : -INFINITY;
+}
+
 static const float *adjusted_logits(const struct sample_op *op, uint32_t index) {
     const struct sample_row *row = &op->rows[index];
     const float *logits = tensor_row(op->logits, index);
     bool penalised = sampling_penalises(&row->sampling);
-    if (!penalised && !row->n_biases)
+    if (!penalised && !row->n_biases && !row->mask)
         return logits;
     float *scores = memcpy(tensor_row(op->scratch, index), logits, op->logits.cols * sizeof(float));
     for (uint32_t i = row->first_bias; i < row->first_bias + row->n_biases; i++)
@@ -109,6 +114,9 @@ static const float *adjusted_logits(const struct sample_op *op, uint32_t index) 
     const uint32_t *counts = op->state.counts + (size_t)row->slot * op->state.vocab;
     for (uint32_t t = 0; penalised && t < op->logits.cols; t++)
         scores[t] = sampling_penalise(&row->sampling, scores[t], counts[t]);
+    if (row->mask)
+        apply_mask(scores, op->logits.cols,
+                   op->masks + (row->mask - 1) * mask_words(op->logits.cols));
     return scores;
 }
 

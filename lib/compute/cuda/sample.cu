@@ -1,90 +1,53 @@
-/* sample: one block a row. Nothing is sorted: top-k and top-p each find their cut in three passes
- * of histograms, and the token is the largest score after noise. Every sum is in fixed point or in
- * a fixed order, so a row's token depends on nothing but the row.
- * Bound: one multiprocessor reading the row from the second-level cache, once when greedy. */
-#include "lib/compute/cuda/primitives.cuh"
-#include "lib/compute/sampling_math.h"
+/* sample: after the survey of sample_segments.cuh, one block a row chooses the token. Nothing is
+ * sorted. Top-k finds its cut in histograms of the few segments that can reach it. Top-p draws
+ * first and then weighs the tokens ahead of the winner, and draws again only if it lies outside.
+ * Every sum is in fixed point or in a fixed order, so a token depends on nothing but its row.
+ * Bound: the latency of the second-level cache, a few times over. */
+#include "lib/compute/cuda/sample_segments.cuh"
 
 namespace {
 
 constexpr uint32_t THREADS = 1024;
 static_assert(SAMPLING_BINS == 2 * THREADS, "a thread scans two bins");
 
-using Total = unsigned long long;
-
-__global__ void __launch_bounds__(THREADS) feed_kernel(const feed_op op) {
-    const feed_seq seq = op.seqs[blockIdx.x];
-    int32_t *tokens = op.tokens + seq.start;
-    if (threadIdx.x == 0 && seq.n && tokens[0] == TOKEN_LAST_SAMPLED)
-        tokens[0] = op.state.last_token[seq.slot];
-    if (!seq.count)
-        return;
-    uint32_t *counts = op.state.counts + size_t(seq.slot) * op.state.vocab;
-    for (uint32_t t = threadIdx.x; seq.reset && t < op.state.vocab; t += THREADS)
-        counts[t] = 0;
-    __syncthreads();
-    for (uint32_t i = threadIdx.x; i < seq.n; i += THREADS) {
-        if (i < seq.n_prompt)
-            atomicOr(&counts[tokens[i]], COUNT_IN_PROMPT);
-        else
-            atomicAdd(&counts[tokens[i]], 1);
+/* Calls visit(depth, token) for the tokens with keys up to `limit` in the segments that are
+ * wanted. Two segments are fetched at a time. */
+template <class Wanted, class Visit>
+DEVICE void each_token(const Scores &scores, uint32_t limit, Wanted wanted, Visit visit) {
+    auto within = [&](float value, uint32_t token) {
+        float depth = scores.depth(value);
+        if (sampling_key(depth) <= limit)
+            visit(depth, token);
+    };
+    for (uint32_t base = threadIdx.x / 32; base < scores.n_segments; base += THREADS) {
+        const uint32_t own = base + threadIdx.x % 32 * 32;
+        uint32_t lanes = __ballot_sync(
+            ALL_LANES, own < scores.n_segments && scores.least_key(scores.segments[own]) <= limit &&
+                           wanted(scores.segments[own]));
+        auto next = [&] {
+            uint32_t segment = lanes ? base + (__ffs(lanes) - 1) * 32 : scores.n_segments;
+            lanes &= lanes - 1;
+            return Share(scores.values, scores.cols, segment);
+        };
+        while (lanes) {
+            Share first = next(), second = next();
+            first.each(within);
+            second.each(within);
+        }
     }
 }
 
-struct Row {
-    const float *values; /* readable up to a multiple of 4 */
-    uint32_t n;
-
-    /* Calls visit(value, token) for this thread's share. */
-    template <class Visit>
-    DEVICE void each(Visit visit) const {
-        constexpr uint32_t AHEAD = 4, STRIDE = THREADS * 4;
-        for (uint32_t base = threadIdx.x * 4; base < n; base += AHEAD * STRIDE) {
-            float4 v[AHEAD];
-#pragma unroll
-            for (uint32_t a = 0; a < AHEAD; a++)
-                v[a] = base + a * STRIDE < n
-                           ? *reinterpret_cast<const float4 *>(values + base + a * STRIDE)
-                           : float4{};
-#pragma unroll
-            for (uint32_t a = 0; a < AHEAD; a++) {
-                const float four[4] = {v[a].x, v[a].y, v[a].z, v[a].w};
-#pragma unroll
-                for (uint32_t i = 0; i < 4; i++)
-                    if (base + a * STRIDE + i < n)
-                        visit(four[i], base + a * STRIDE + i);
-            }
-        }
-    }
-
-    /* This thread's best entry that ranks below `limit`; 0 if it has none. */
-    DEVICE Ranked own_best_below(Ranked limit) const {
-        Ranked best = 0;
-        each([&](float value, uint32_t token) {
-            Ranked r = ranked(value, token);
-            best = r < limit ? max(best, r) : best;
-        });
-        return best;
-    }
-};
-
-struct Depths {
-    Row row;
-    float best, temperature;
-
-    template <class Visit>
-    DEVICE void each(Visit visit) const {
-        row.each([&](float value, uint32_t token) {
-            visit(__fdividef(best - value, temperature), token);
-        });
-    }
-};
+template <class Visit>
+DEVICE void each_token(const Scores &scores, uint32_t limit, Visit visit) {
+    each_token(
+        scores, limit, [](const Segment &) { return true; }, visit);
+}
 
 /* The sum of `value` over all earlier threads, and over all threads. */
-DEVICE Total sum_before(Total value, Total &all) {
-    __shared__ Total warps[32];
+DEVICE uint32_t sum_before(uint32_t value, uint32_t &all) {
+    __shared__ uint32_t warps[32];
     uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Total upto = warp_running_sum(value);
+    uint32_t upto = warp_running_sum(value);
     if (lane == 31)
         warps[warp] = upto;
     __syncthreads();
@@ -92,132 +55,176 @@ DEVICE Total sum_before(Total value, Total &all) {
     return upto - value + warp_reduce(lane < warp ? warps[lane] : 0, Sum{});
 }
 
-/* The smallest key that keeps `count` tokens, or else the share top_p, of those up to `limit`. */
-__device__ uint32_t find_cut(const Depths &depths, uint32_t limit, uint32_t count, float top_p) {
-    /* Two words a bin, since 64-bit atomics on shared memory are loops. */
-    __shared__ uint32_t lows[SAMPLING_BINS], highs[SAMPLING_BINS], found_bin;
-    __shared__ Total found_rest;
+/* Lowers `limit` to the k-th smallest of the keys that each_key(limit, visit) gives, if there are
+ * so many. With fewer than all the digits, it stays a little above that key. */
+template <class EachKey>
+DEVICE uint32_t kth_key(uint32_t limit, uint32_t k, int digits, EachKey each_key) {
+    __shared__ uint32_t bins[SAMPLING_BINS], found_bin, found_rest;
     const uint32_t bin = 2 * threadIdx.x;
     uint32_t low = 0;
-    Total target = 0;
-    for (int digit = 0; digit < SAMPLING_DIGITS; digit++) {
+    for (int digit = 0; digit < digits; digit++) {
         const uint32_t shift = sampling_digit_shift(digit);
-        lows[bin] = lows[bin + 1] = highs[bin] = highs[bin + 1] = 0;
+        bins[bin] = bins[bin + 1] = 0;
         __syncthreads();
-        depths.each([&](float depth, uint32_t) {
-            uint32_t key = sampling_key(depth);
-            if (key < low || key > limit)
-                return;
-            uint32_t at = (key - low) >> shift, weight = count ? 1 : sampling_weight(depth);
-            if (atomicAdd(&lows[at], weight) > ~weight)
-                atomicAdd(&highs[at], 1);
+        each_key(limit, [&](uint32_t key) {
+            if (key >= low && key <= limit)
+                atomicAdd(&bins[(key - low) >> shift], 1);
         });
         __syncthreads();
-        Total first = Total(highs[bin]) << 32 | lows[bin];
-        Total both = first + (Total(highs[bin + 1]) << 32 | lows[bin + 1]);
-        Total all, before = sum_before(both, all);
-        target = digit ? target : sampling_target(all, count, top_p);
-        if (before < target && target <= before + both) {
-            bool second = target > before + first;
+        uint32_t first = bins[bin], both = first + bins[bin + 1];
+        uint32_t all, before = sum_before(both, all);
+        if (before < k && k <= before + both) {
+            bool second = k > before + first;
             found_bin = bin + second;
-            found_rest = target - before - (second ? first : 0);
+            found_rest = k - before - (second ? first : 0);
         }
         __syncthreads();
-        target = found_rest;
+        if (all < k)
+            break;
+        k = found_rest;
         low += found_bin << shift;
         limit = min(limit, low + ((1U << shift) - 1));
     }
-    return low;
+    return limit;
 }
 
-DEVICE uint32_t draw(const Depths &depths, const sample_row &row) {
-    uint32_t limit = sampling_key(SAMPLING_MAX_DEPTH);
-    if (row.sampling.top_k)
-        limit = find_cut(depths, limit, row.sampling.top_k, 1);
-    if (row.sampling.top_p < 1)
-        limit = find_cut(depths, limit, 0, row.sampling.top_p);
-    limit = min(limit, sampling_min_p_key(&row.sampling));
-    Ranked winner = ranked(-INFINITY, 0);
-    depths.each([&](float depth, uint32_t token) {
-        if (sampling_key(depth) <= limit)
-            winner = max(winner, ranked(sampling_noise(&row, token) - depth, token));
+/* The k best segments have k tokens at least as good as the worst of their best. */
+DEVICE uint32_t top_k_cut(const Scores &scores, uint32_t limit, uint32_t k) {
+    limit = kth_key(limit, k, 1, [&](uint32_t, auto count) {
+        scores.each_segment([&](const Segment &s) { count(scores.least_key(s)); });
     });
-    return ranked_index(block_reduce(winner, Max{}));
+    return kth_key(limit, k, SAMPLING_DIGITS, [&](uint32_t upto, auto count) {
+        each_token(scores, upto, [&](float depth, uint32_t) { count(sampling_key(depth)); });
+    });
 }
 
-DEVICE void write_logprobs(const Row &logits, uint32_t token, uint32_t n_top, sampled &out) {
-    Ranked own = logits.own_best_below(~0ULL), best = block_reduce(own, Max{});
+DEVICE Total weight_up_to(const Scores &scores, uint32_t limit) {
+    Total sum = 0;
+    each_token(scores, limit, [&](float depth, uint32_t) { sum += sampling_weight(depth); });
+    return block_reduce(sum, Sum{});
+}
+
+DEVICE Total whole_weight(const Scores &scores) {
+    Total sum = 0;
+    scores.each_segment([&](const Segment &s) { sum += s.weight; });
+    return block_reduce(sum, Sum{});
+}
+
+/* A segment is read only if its own winner is cut, and beats all that are not. */
+DEVICE uint32_t winner_up_to(const Scores &scores, const sample_row &row, uint32_t limit) {
+    const bool ahead = draws_ahead(row.sampling);
+    Ranked best = 0;
+    if (ahead) {
+        scores.each_segment(
+            [&](const Segment &s) { best = s.winner_key <= limit ? max(best, s.winner) : best; });
+        best = block_reduce(best, Max{});
+    }
+    const Ranked uncut = best;
+    each_token(
+        scores, limit, [&](const Segment &s) { return !ahead || s.winner > uncut; },
+        [&](float depth, uint32_t token) {
+            best = max(best, ranked(sampling_noise(&row, token) - depth, token));
+        });
+    return ranked_index(block_reduce(best, Max{}));
+}
+
+DEVICE uint32_t draw(const Scores &scores, const sample_row &row) {
+    const sampling &s = row.sampling;
+    uint32_t limit = sampling_key(SAMPLING_MAX_DEPTH);
+    if (s.top_k)
+        limit = top_k_cut(scores, limit, s.top_k);
+    Total nucleus = 0;
+    if (s.top_p < 1)
+        nucleus = sampling_target(s.top_k ? weight_up_to(scores, limit) : whole_weight(scores), 0,
+                                  s.top_p);
+    limit = min(limit, sampling_min_p_key(&s));
+    for (;;) {
+        uint32_t token = winner_up_to(scores, row, limit);
+        uint32_t key = min(limit, sampling_key(scores.depth(scores.values[token])));
+        if (!nucleus || !key || weight_up_to(scores, key - 1) < nucleus)
+            return token;
+        limit = key - 1;
+    }
+}
+
+DEVICE Ranked best_unlisted(const Scores &scores) {
+    Ranked own = 0;
+    scores.each_segment([&](const Segment &s) { own = max(own, s.top); });
+    return block_reduce(own, Max{});
+}
+
+DEVICE void write_logprobs(const Scores &scores, const float *logits, uint32_t token,
+                           uint32_t n_top, sampled &out) {
+    Ranked best = best_unlisted(scores);
     float peak = ranked_value(best), sum = 0;
-    logits.each([&](float value, uint32_t) { sum += __expf(value - peak); });
+    scores.each_segment(
+        [&](const Segment &s) { sum += s.exp_sum * __expf(ranked_value(s.top) - peak); });
     float log_total = logf(block_reduce(sum, Sum{}));
     if (threadIdx.x == 0)
-        out.logprob = logits.values[token] - peak - log_total;
+        out.logprob = logits[token] - peak - log_total;
     for (uint32_t i = 0; i < n_top; i++) {
-        if (own == best) { /* only the thread whose entry was taken has to look again */
-            out.top_tokens[i] = int32_t(ranked_index(best));
-            out.top_logprobs[i] = ranked_value(best) - peak - log_total;
-            own = logits.own_best_below(best);
+        if (threadIdx.x < 32) {
+            const uint32_t segment = ranked_index(best) / SEGMENT_TOKENS;
+            const Ranked next = Share(logits, scores.cols, segment).best_below(best);
+            if (threadIdx.x == 0) {
+                scores.segments[segment].top = next;
+                out.top_tokens[i] = int32_t(ranked_index(best));
+                out.top_logprobs[i] = ranked_value(best) - peak - log_total;
+            }
         }
-        best = block_reduce(own, Max{});
+        __syncthreads();
+        best = best_unlisted(scores);
     }
 }
 
-DEVICE Row adjust(const sample_op &op, const sample_row &row, const Row &logits) {
-    bool penalised = sampling_penalises(&row.sampling);
-    if (!penalised && !row.n_biases)
-        return logits;
-    float *scores = row_of<float>(op.scratch, blockIdx.x);
-    const uint32_t *counts = op.state.counts + size_t(row.slot) * op.state.vocab;
-    auto count = [&](uint32_t token) { return penalised ? __ldg(counts + token) : 0; };
-    logits.each([&](float value, uint32_t token) {
-        scores[token] = sampling_penalise(&row.sampling, value, count(token));
-    });
-    __syncthreads();
-    for (uint32_t i = threadIdx.x; i < row.n_biases; i += THREADS) {
-        token_bias bias = op.biases[row.first_bias + i];
-        scores[bias.token] = sampling_penalise(
-            &row.sampling, logits.values[bias.token] + bias.value, count(bias.token));
-    }
-    __syncthreads();
-    return {scores, logits.n};
-}
-
-__global__ void __launch_bounds__(THREADS) sample_kernel(const sample_op op) {
+__global__ void __launch_bounds__(THREADS)
+    choose_kernel(const __grid_constant__ sample_op op, Segment *all) {
+    release_next();
     const sample_row row = op.rows[blockIdx.x];
+    await_inputs();
     if (row.slot < 0)
         return;
-    const Row logits{row_of<float>(op.logits, blockIdx.x), op.logits.cols};
-    const Row scores = adjust(op, row, logits);
-
-    float own = -INFINITY;
-    uint32_t own_token = 0;
+    const Scores scores(op, row, all, blockIdx.x);
     bool has_nan = false;
-    scores.each([&](float value, uint32_t token) {
-        has_nan |= isnan(value);
-        own_token = value > own ? token : own_token;
-        own = fmaxf(own, value);
-    });
-    Ranked best = block_reduce(ranked(own, own_token), Max{});
-    bool broken = __syncthreads_or(has_nan) || isinf(ranked_value(best));
+    scores.each_segment([&](const Segment &s) { has_nan |= s.has_nan; });
+    const bool broken = __syncthreads_or(has_nan) || isinf(ranked_value(scores.best));
 
-    uint32_t token = ranked_index(best);
+    uint32_t token = broken ? 0 : ranked_index(scores.best);
     if (!broken && row.sampling.temperature >= SAMPLING_MIN_TEMPERATURE)
-        token = draw({scores, ranked_value(best), row.sampling.temperature}, row);
+        token = draw(scores, row);
     sampled &out = op.out[blockIdx.x];
     if (!broken && row.sampling.logprobs)
-        write_logprobs(logits, token, row.sampling.top_logprobs, out);
+        write_logprobs(scores, row_of<float>(op.logits, blockIdx.x), token,
+                       row.sampling.top_logprobs, out);
     if (threadIdx.x == 0) {
         out.token = op.state.last_token[row.slot] = int32_t(token);
         out.broken = broken;
     }
 }
 
-} // namespace
-
-void cuda_feed(device *d, const feed_op *op) {
-    launch(d, {"feed", op->n_seqs, THREADS}, feed_kernel, *op);
+void sample_rows(device *d, const sample_op &op) {
+    const uint32_t rows = op.logits.rows, threads = SURVEY_WARPS * 32;
+    const uint32_t blocks = CEIL_DIV(op.logits.cols, SEGMENT_TOKENS * SURVEY_WARPS);
+    /* Each of these reads all of its row's segments first, so there are no more than fill the card.
+     */
+    const uint32_t drawers = MIN(blocks, CEIL_DIV(16 * cuda(d)->multiprocessors, rows));
+    Segment *all = static_cast<Segment *>(cuda(d)->workspace);
+    launch(d, {"sampling's survey", {blocks, rows}, threads, 0, EARLY}, survey_kernel, op, all);
+    launch(d, {"sampling's noise", {drawers, rows}, threads, 0, EARLY}, draw_ahead_kernel, op, all);
+    launch(d, {"sampling's choice", rows, THREADS, 0, EARLY}, choose_kernel, op, all);
 }
 
+} // namespace
+
 void cuda_sample(device *d, const sample_op *op) {
-    launch(d, {"sample", op->logits.rows, THREADS}, sample_kernel, *op);
+    const size_t row_bytes = CEIL_DIV(op->logits.cols, SEGMENT_TOKENS) * sizeof(Segment);
+    const uint32_t most = uint32_t(MIN(WORKSPACE_BYTES / row_bytes, size_t(UINT16_MAX)));
+    for (uint32_t first = 0; first < op->logits.rows; first += most) {
+        sample_op part = *op;
+        part.out += first;
+        part.rows += first;
+        part.logits = tensor_rows(op->logits, first, MIN(most, op->logits.rows - first));
+        part.scratch = tensor_rows(op->scratch, first, part.logits.rows);
+        sample_rows(d, part);
+    }
 }
