@@ -78,6 +78,9 @@ static void take_message(struct engine *e, struct link *link, Pb__Message *messa
         if (message->submit->conversation && !member_draining(e->member))
             holds_add(e->holds, message->submit->conversation);
         break;
+    case PB__MESSAGE__BODY_VOCABULARY:
+        sched_vocabulary(e->sched, link, message->vocabulary);
+        break;
     case PB__MESSAGE__BODY_ROWS:
         sched_rows(e->sched, link, message->rows, clock_ns());
         break;
@@ -126,6 +129,10 @@ static enum status catch_up(struct engine *e, uint64_t wake, struct error *err) 
 
 static enum status serve(struct engine *e, struct error *err) {
     for (;;) {
+        if (sched_masks_due(e->sched)) {
+            sched_write_masks(e->sched, runner_masks(e->runner));
+            runner_sample(e->runner);
+        }
         uint64_t wake;
         const struct step *step = sched_plan(e->sched, clock_ns(), &wake);
         report(e); /* first, because a CPU stays in the launch for the whole step */

@@ -35,6 +35,10 @@ static enum status join_and_serve(const struct options *o, const struct checkpoi
     hello.max_num_seqs = info->max_seqs;
     hello.kv_pages = info->kv_pages;
     hello.vocab_size = info->vocab_size;
+    hello.deterministic = info->deterministic;
+    hello.abilities = PB__ABILITY__ABILITY_READOUT |
+                      (info->bidirectional ? PB__ABILITY__ABILITY_BIDIRECTIONAL : 0) |
+                      (info->readout_rows ? 0 : PB__ABILITY__ABILITY_GRAMMAR);
     member_join(member, &hello, progress_of, runner);
     return engine_run(runner, member, &o->worker, err);
 }

@@ -49,7 +49,7 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
     uint32_t wanted = config->max_model_len ? config->max_model_len : facts->max_positions;
     uint32_t chunk = info->max_batched_tokens;
 
-    bool snapshots = config->caching && facts->slot_bytes;
+    bool snapshots = config->caching && facts->slot_bytes && facts->page_bytes;
     info->n_snapshots = !snapshots ? 0 : config->n_snapshots ? config->n_snapshots : FEW_SNAPSHOTS;
     uint64_t pages = config->kv_pages, bytes;
     if (!pages) {
@@ -67,8 +67,11 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
                              info->max_seqs, info->n_snapshots, mebibytes(slots_bytes(info, facts)),
                              mebibytes(bytes), budget_flag(config, facts));
         bytes -= slots_bytes(info, facts);
-        pages = MIN(bytes / facts->page_bytes,
-                    info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk));
+        /* Without a cache, pages only count the tokens of one step. */
+        pages = facts->page_bytes ? MIN(bytes / facts->page_bytes,
+                                        info->max_seqs * kv_plan_pages(&info->kv, wanted, chunk))
+                                  : kv_plan_pages(&info->kv, MAX(wanted, chunk), chunk) +
+                                        2 * (uint64_t)info->max_seqs;
     }
     info->kv_pages = (uint32_t)MIN(pages, (uint64_t)MAX_PAGES);
 
@@ -78,7 +81,7 @@ enum status memory_plan(const struct runner_config *config, const struct memory_
                          "the KV cache (%u pages) holds a sequence of only %u tokens; lower "
                          "--max-model-len, or raise %s",
                          info->kv_pages, info->max_model_len, budget_flag(config, facts));
-    if (!config->max_seqs) {
+    if (!config->max_seqs && facts->page_bytes) {
         uint64_t each = kv_plan_pages(&info->kv, MIN(wanted, (uint32_t)SHORT_CHAT_TOKENS), chunk);
         info->max_seqs = (uint32_t)MIN(info->max_seqs, MAX(info->kv_pages / each, 1));
     }

@@ -8,10 +8,10 @@ struct memory_facts {
     bool is_gpu;
     uint64_t total, available; /* of the card */
     uint64_t allocated;        /* by this worker so far */
-    uint64_t page_bytes;
-    uint64_t slot_bytes;     /* of one sequence's recurrent state */
-    uint32_t max_positions;  /* the model's own limit */
-    uint32_t ranks, sharers; /* in the worker, and those of them on this card */
+    uint64_t page_bytes;       /* 0 if the model keeps no keys and values */
+    uint64_t slot_bytes;       /* of one sequence's recurrent state */
+    uint32_t max_positions;    /* the model's own limit */
+    uint32_t ranks, sharers;   /* in the worker, and those of them on this card */
 };
 
 /* Needs info's kv, max_seqs and max_batched_tokens. Sets kv_pages, n_snapshots and max_model_len,

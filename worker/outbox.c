@@ -15,6 +15,7 @@ struct letter {
     Pb__Key key;
     uint32_t top_tokens[MAX_TOP_LOGPROBS];
     float top_logprobs[MAX_TOP_LOGPROBS];
+    float logits[MAX_READOUT_ROWS];
     char reason[sizeof((struct error){0}).text];
 };
 
@@ -45,6 +46,8 @@ void outbox_add(struct outbox *box, struct link *link, const Pb__Output *output)
         letter->top_tokens[i] = output->top_tokens[i];
         letter->top_logprobs[i] = output->top_logprobs[i];
     }
+    for (size_t i = 0; i < output->n_logits; i++)
+        letter->logits[i] = output->logits[i];
     snprintf(letter->reason, sizeof letter->reason, "%s", output->reason);
 }
 
@@ -54,6 +57,7 @@ static Pb__Output *seal(struct letter *letter) {
     letter->output.key = &letter->key;
     letter->output.top_tokens = letter->top_tokens;
     letter->output.top_logprobs = letter->top_logprobs;
+    letter->output.logits = letter->logits;
     letter->output.reason = letter->reason;
     return &letter->output;
 }

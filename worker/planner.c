@@ -5,79 +5,23 @@
 #include "worker/kv_plan.h"
 #include "worker/prefix_cache.h"
 
-enum { SPANS_PER_MESSAGE = 256, MAX_GRACE_DOUBLINGS = 8 };
+enum { MAX_GRACE_DOUBLINGS = 8 };
 
-/* ---- Rows ---- */
+/* Where prompts and decodes go apart, a pass of few prompt tokens costs every decoding sequence a
+ * step. So it waits its turn: a step for every few of them, up to a limit. */
+enum { FEW_PROMPT_TOKENS = 1024, DECODES_A_TURN = 4, MAX_TURNS = 8 };
 
-/* Takes one span from whoever needs it last: paused sequences, then ranks up to the asker's own.
- * Without this, rows of sequences that cannot run could fill the budget for ever. */
-static bool reclaim_span(struct sched *s, size_t asker) {
-    const struct row_budget *budget = s->seqs[asker]->spans.budget;
-    for (size_t rank = s->n_seqs; rank-- > 0;) {
-        struct spans *spans = &s->seqs[rank]->spans;
-        if (spans->budget == budget && s->seqs[rank]->paused && spans_drop_last(spans))
-            return true;
-    }
-    for (size_t rank = s->n_seqs; rank-- > asker;)
-        if (s->seqs[rank]->spans.budget == budget && spans_drop_last(&s->seqs[rank]->spans))
-            return true;
-    return false;
-}
-
-static void send_want(struct sched *s, struct seq *seq, Pb__WantRows *want) {
-    if (want->n_spans)
-        s->sink.want_rows(s->sink.context, &seq->id, want);
-    want->n_spans = 0;
-}
-
-/* False if the budget ran out. */
-static bool ask_for(struct sched *s, size_t rank, uint64_t now) {
-    struct seq *seq = s->seqs[rank];
-    struct spans *spans = &seq->spans;
-    uint32_t indices[SPANS_PER_MESSAGE];
-    Pb__WantRows want = PB__WANT_ROWS__INIT;
-    want.key = &seq->id.key;
-    want.spans = indices;
-
-    uint32_t i = spans->next;
-    while (i < spans->count && !spans->items[i].held && !spans_can_hold(spans, i) &&
-           reclaim_span(s, rank))
-        continue;
-    for (; i < spans->count; i++) {
-        if (spans->items[i].held)
-            continue;
-        if (!spans_can_hold(spans, i))
-            break;
-        if (!spans->awaited)
-            seq->waiting_since = now;
-        spans_hold(spans, i);
-        indices[want.n_spans++] = i;
-        if (want.n_spans == SPANS_PER_MESSAGE)
-            send_want(s, seq, &want);
-    }
-    send_want(s, seq, &want);
-    return i == spans->count;
-}
-
-void planner_ask_for_rows(struct sched *s, uint64_t now) {
-    for (size_t rank = 0; rank < s->n_seqs; rank++)
-        s->seqs[rank]->spans.budget->spent = false;
-    for (size_t rank = 0; rank < s->n_seqs; rank++) {
-        struct row_budget *budget = s->seqs[rank]->spans.budget;
-        if (!s->seqs[rank]->paused && !budget->spent)
-            budget->spent = !ask_for(s, rank, now);
-    }
-}
-
-/* ---- Pages and tokens ---- */
+enum pass_kind { PASS_MIXED, PASS_PROMPTS, PASS_DECODES };
 
 struct plan {
     struct sched *s;
     uint64_t now;
+    enum pass_kind kind;
     uint32_t tokens_left, skipped_left;
     size_t first_runnable;
     bool admitting;
-    bool replan; /* a newcomer needs rows that have not been asked for */
+    bool full;   /* the next prompt's shortest chunk does not fit */
+    bool replan; /* a newcomer needs rows that have not been asked for, or a pass of decodes */
 };
 
 /* Who wants room: a resident that grows, or a sequence that has no slot yet. */
@@ -173,51 +117,70 @@ static bool admit(struct plan *p, size_t rank) {
 static void give_tokens(struct plan *p, size_t rank, uint32_t n) {
     struct seq *seq = p->s->seqs[rank];
     struct kv_ledger *kv = &p->s->kv;
-    uint32_t end = seq->n_cached + n;
-    if (!n || seq_skipped(seq) > p->skipped_left)
+    uint32_t end = seq->n_cached + seq_chunk(seq, n);
+    if (end == seq->n_cached || seq_skipped(seq) > p->skipped_left)
         return;
     p->skipped_left -= seq_skipped(seq);
     while (kv_reach(kv, &seq->kv) < end && preempt_one(p, (struct claim){.rank = rank}))
         continue;
     end = (uint32_t)MIN(end, kv_reach(kv, &seq->kv));
-    kv_grow(kv, &seq->kv, end);
-    seq->n_planned = end - seq->n_cached;
+    seq->n_planned = seq_chunk(seq, end - seq->n_cached);
+    kv_grow(kv, &seq->kv, seq->n_cached + seq->n_planned);
     p->tokens_left -= seq->n_planned;
 }
 
-static bool is_decoding(const struct seq *seq) {
-    return seq->kv.resident && seq_length(seq) - seq->n_cached == 1 && seq_runnable(seq);
+/* In a mixed pass, the last token of a prompt is as good as a generated one. */
+static bool is_decoding(const struct seq *seq, enum pass_kind kind) {
+    bool single =
+        kind == PASS_MIXED ? seq_length(seq) - seq->n_cached == 1 : seq->n_cached >= seq->n_prompt;
+    return seq->kv.resident && single && seq_runnable(seq);
+}
+
+static void plan_prompt(struct plan *p, size_t rank) {
+    const struct seq *seq = p->s->seqs[rank];
+    if (!seq_runnable(seq) || seq->n_planned ||
+        (p->kind == PASS_PROMPTS && is_decoding(seq, p->kind)))
+        return;
+    p->full = !seq_chunk(seq, p->tokens_left);
+    if (p->full || !(seq->kv.resident || admit(p, rank)))
+        return;
+    if (p->kind == PASS_MIXED || seq->n_cached < seq->n_prompt)
+        give_tokens(p, rank, MIN(seq_runnable(seq), p->tokens_left));
+    else
+        p->replan = true;
 }
 
 /* Ranks [first, end), which have one priority: their decodes, and then their prompts. */
 static void fill_from(struct plan *p, size_t first, size_t end, uint64_t *wake) {
     struct sched *s = p->s;
     /* Decodes leave a token for the first in rank, if that one is not among them. */
-    uint32_t kept = first <= p->first_runnable && !is_decoding(s->seqs[p->first_runnable]);
-    for (size_t rank = first; rank < end && p->tokens_left > kept; rank++)
-        if (is_decoding(s->seqs[rank]))
+    uint32_t kept = p->kind == PASS_MIXED && first <= p->first_runnable &&
+                    !is_decoding(s->seqs[p->first_runnable], p->kind);
+    for (size_t rank = first; p->kind != PASS_PROMPTS && rank < end && p->tokens_left > kept;
+         rank++)
+        if (is_decoding(s->seqs[rank], p->kind))
             give_tokens(p, rank, 1);
 
-    for (size_t rank = first; rank < end && p->tokens_left > 0; rank++) {
+    for (size_t rank = first;
+         p->kind != PASS_DECODES && rank < end && p->tokens_left > 0 && !p->full; rank++) {
         const struct seq *seq = s->seqs[rank];
-        uint32_t runnable = seq_runnable(seq);
         if (is_stalled(seq) && grace_end(seq) > p->now)
             *wake = MIN(*wake, grace_end(seq));
-        if (runnable && !seq->n_planned && (seq->kv.resident || admit(p, rank)))
-            give_tokens(p, rank, MIN(seq_runnable(seq), p->tokens_left));
+        plan_prompt(p, rank);
     }
 }
 
-void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
-    struct plan p = {.s = s,
-                     .now = now,
-                     .tokens_left = s->config.model.max_batched_tokens,
-                     .skipped_left = s->config.model.max_model_len,
-                     .admitting = true};
+/* Returns whether it has planned any token. */
+static bool fill(struct sched *s, enum pass_kind kind, uint64_t now, uint64_t *wake) {
+    const struct runner_info *model = &s->config.model;
+    struct plan p = {
+        .s = s, .now = now, .kind = kind, .skipped_left = model->max_model_len, .admitting = true};
     while (p.first_runnable < s->n_seqs && !seq_runnable(s->seqs[p.first_runnable]))
         p.first_runnable++;
     if (p.first_runnable == s->n_seqs)
-        return;
+        return false;
+    uint32_t whole = model->bidirectional ? s->seqs[p.first_runnable]->n_prompt : 0;
+    uint32_t budget = p.tokens_left = MAX(model->max_batched_tokens, whole);
     for (size_t first = 0, end = 0; first < s->n_seqs && p.tokens_left > 0; first = end) {
         while (end < s->n_seqs && s->seqs[end]->priority == s->seqs[first]->priority)
             end++;
@@ -225,4 +188,32 @@ void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
     }
     if (p.replan)
         *wake = now;
+    return p.tokens_left < budget;
+}
+
+static bool prompts_have_the_turn(const struct sched *s) {
+    uint64_t decodes = 0, tokens = 0;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        if (is_decoding(s->seqs[rank], PASS_DECODES))
+            decodes++;
+        else
+            tokens += seq_runnable(s->seqs[rank]);
+    }
+    bool few = tokens < MIN((uint32_t)FEW_PROMPT_TOKENS, s->config.model.max_batched_tokens);
+    uint64_t turns = few ? MIN(decodes / DECODES_A_TURN, (uint64_t)MAX_TURNS) : 0;
+    return !decodes || s->decode_passes >= MAX(turns, 1);
+}
+
+void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake) {
+    if (!s->config.model.deterministic) {
+        fill(s, PASS_MIXED, now, wake);
+        return;
+    }
+    bool prompts = prompts_have_the_turn(s);
+    if (!fill(s, prompts ? PASS_PROMPTS : PASS_DECODES, now, wake)) {
+        prompts = !prompts;
+        if (!fill(s, prompts ? PASS_PROMPTS : PASS_DECODES, now, wake))
+            return;
+    }
+    s->decode_passes = prompts ? 0 : s->decode_passes + 1;
 }

@@ -4,6 +4,8 @@
 
 /* Past the best snapshot, this many tokens of shared pages show where two prompts part. */
 enum { WORTH_A_SNAPSHOT = 2 * KV_PAGE_TOKENS };
+/* And this many make up for the step that it takes to compute them first. */
+enum { WORTH_A_WAIT = 4 * KV_PAGE_TOKENS };
 
 struct match {
     uint32_t len;
@@ -28,6 +30,8 @@ static uint32_t page_of_prefix(const struct kv_ledger *kv, struct seq *seq, uint
 /* runs[g] counts the cached pages of group g that lead up to the one in which `len` lies. */
 static void consider(const struct kv_ledger *kv, struct seq *seq, const uint32_t *runs,
                      uint32_t len, struct match *best) {
+    if (len % seq->grain)
+        return;
     struct cache_key key = prefix_key(seq, len);
     for (uint32_t g = 0; g < kv->layout.n_groups; g++)
         if (!runs[g] || runs[g] < len / KV_PAGE_TOKENS - kv_first_page(&kv->layout, g, len) ||
@@ -89,23 +93,60 @@ static bool adopt(struct kv_ledger *kv, struct seq *seq, uint32_t len) {
     return true;
 }
 
-/* Pages alone serve a model without recurrent state, but for the end of its pictures: to stop short
- * of that would take their last tile through the encoder again. */
-static void choose_saves(const struct kv_ledger *kv, struct seq *seq, struct match found) {
-    const struct prefix_keys *keys = &seq->keys;
-    uint32_t last_page = (seq->n_prompt - 1) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
+static void order_saves(struct seq *seq) {
     uint32_t *saves = seq->kv.saves;
-    saves[0] = !kv->recurrent                                 ? 0
-               : found.shared >= found.len + WORTH_A_SNAPSHOT ? found.shared
-                                                              : keys->first_turn;
-    saves[1] = keys->last_picture;
-    saves[2] = !kv->recurrent ? 0 : keys->last_turn ? keys->last_turn : last_page;
-    for (int i = 1; i < STEP_MAX_SNAPSHOTS; i++)
+    for (int i = 0; i < STEP_MAX_SNAPSHOTS; i++) {
+        saves[i] -= saves[i] % seq->grain;
         for (int j = i; j > 0 && saves[j - 1] > saves[j]; j--) {
             uint32_t later = saves[j - 1];
             saves[j - 1] = saves[j];
             saves[j] = later;
         }
+    }
+}
+
+/* Pages alone serve a model without recurrent state, but for the end of its pictures: to stop short
+ * of that would take their last tile through the encoder again. No later turn follows a readout. */
+static void choose_saves(const struct kv_ledger *kv, struct seq *seq, struct match found) {
+    const struct prefix_keys *keys = &seq->keys;
+    uint32_t last_page = (seq->n_prompt - 1) / KV_PAGE_TOKENS * KV_PAGE_TOKENS;
+    bool parts = kv->recurrent && found.shared >= found.len + WORTH_A_SNAPSHOT;
+    bool turns = kv->recurrent && !seq->readout.n;
+    uint32_t *saves = seq->kv.saves;
+    saves[0] = keys->offered ? keys->offered : parts ? found.shared : turns ? keys->first_turn : 0;
+    saves[1] = keys->last_picture;
+    saves[2] = turns ? (keys->last_turn ? keys->last_turn : last_page) : parts ? found.shared : 0;
+    order_saves(seq);
+}
+
+static bool start_alike(struct seq *a, struct seq *b, uint32_t len) {
+    struct cache_key x = prefix_key(a, len), y = prefix_key(b, len);
+    return memcmp(&x, &y, sizeof x) == 0;
+}
+
+/* The longest prefix of the leader's prompt that `match` could find for the follower. */
+static uint32_t common_prefix(struct seq *leader, struct seq *follower) {
+    const struct prefix_keys *keys = &follower->keys;
+    uint32_t limit =
+        MIN(MIN(leader->n_prompt, leader->keys.limit), MIN(follower->n_tokens - 1, keys->limit));
+    uint32_t len = 0;
+    while (len + KV_PAGE_TOKENS <= limit && start_alike(leader, follower, len + KV_PAGE_TOKENS))
+        len += KV_PAGE_TOKENS;
+    limit = MIN(limit, len + KV_PAGE_TOKENS);
+    for (uint32_t i = 0; i < keys->n_marks && keys->marks[i] <= limit; i++)
+        if (keys->marks[i] > len && start_alike(leader, follower, keys->marks[i]))
+            len = keys->marks[i];
+    return len / leader->grain * leader->grain;
+}
+
+bool prefix_offer(struct seq *leader, struct seq *follower) {
+    uint32_t len = common_prefix(leader, follower), *offered = &leader->keys.offered;
+    if (len < follower->n_cached + WORTH_A_WAIT || len <= leader->n_cached)
+        return false;
+    *offered = *offered ? MIN(*offered, len) : len;
+    leader->kv.saves[0] = *offered; /* in case it has moved in */
+    order_saves(leader);
+    return true;
 }
 
 uint32_t prefix_move_in(struct kv_ledger *kv, struct seq *seq) {

@@ -13,6 +13,9 @@ uint32_t prefix_length(struct kv_ledger *kv, struct seq *seq);
 /* Moves a sequence in with that prefix, or with a shorter one if pages are short, and returns its
  * length. A slot must be free. */
 uint32_t prefix_move_in(struct kv_ledger *kv, struct seq *seq);
+/* If `follower` would do well to wait until `leader` has run the start that they share, has the
+ * leader save it at keys.offered, and returns true. */
+bool prefix_offer(struct seq *leader, struct seq *follower);
 /* Makes the sequence's whole pages findable, as far as its tokens are known. */
 void prefix_publish(struct kv_ledger *kv, struct seq *seq);
 

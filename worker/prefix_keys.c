@@ -21,9 +21,9 @@ static int ascending(const void *a, const void *b) {
 }
 
 size_t prefix_keys_init(struct prefix_keys *keys, const Pb__Submit *submit, uint32_t max_len,
-                        bool caching) {
+                        const struct runner_info *model) {
     *keys = (struct prefix_keys){0};
-    if (!caching)
+    if (!model->caching)
         return 0;
     size_t n_keys = max_len / KV_PAGE_TOKENS + 1;
     keys->chain = xmalloc(n_keys * sizeof *keys->chain);
@@ -32,7 +32,8 @@ size_t prefix_keys_init(struct prefix_keys *keys, const Pb__Submit *submit, uint
     if (submit->cache_salt.len)
         memcpy(salted + 1, submit->cache_salt.data, submit->cache_salt.len);
     keys->chain[keys->n_chained++] = digest(salted, 1 + submit->cache_salt.len);
-    keys->limit = max_len;
+    /* The kernels that decode leave other bits than a prompt of the same tokens would. */
+    keys->limit = model->deterministic ? submit->prompt_len : max_len;
 
     keys->marks = xcalloc(submit->n_marks + submit->n_spans, sizeof *keys->marks);
     for (size_t i = 0; i < submit->n_marks; i++) {

@@ -5,7 +5,7 @@
 
 #include "proto/tessera.pb-c.h"
 #include "worker/cache_pool.h"
-#include "worker/step.h"
+#include "worker/runner.h"
 
 enum { CONTENT_BYTES = 32, MAX_SALT_BYTES = 64 };
 
@@ -18,11 +18,12 @@ struct prefix_keys {
     uint32_t *marks; /* lengths at which turns and tiles end, ascending */
     uint32_t n_marks;
     uint32_t first_turn, last_turn, last_picture; /* where each ends; 0 if there is none */
+    uint32_t offered;                             /* the prefix that others wait for; or 0 */
 };
 
 /* For a Submit that has passed its check. Returns the bytes that the keys take. */
 size_t prefix_keys_init(struct prefix_keys *keys, const Pb__Submit *submit, uint32_t max_len,
-                        bool caching);
+                        const struct runner_info *model);
 void prefix_keys_fini(struct prefix_keys *keys);
 /* Of the first `len` tokens, which must be known to the host and within the limit. */
 struct cache_key prefix_key(struct seq *seq, uint32_t len);

@@ -2,6 +2,7 @@
  * reserved at open; runs steps in the order launched. One thread. */
 #pragma once
 
+#include "lib/base/macros.h"
 #include "lib/checkpoint/checkpoint.h"
 #include "lib/compute/group.h"
 #include "lib/options/device.h"
@@ -31,7 +32,19 @@ struct runner_info {
     struct kv_layout kv;
     bool recurrent, caching;
     uint32_t n_snapshots; /* slots after the sequences' own */
+    bool deterministic;
+    bool bidirectional;    /* so a prompt goes whole, and alone if it is past max_batched_tokens */
+    uint32_t readout_rows; /* of the model's own readout, with which it cannot generate; or 0 */
 };
+
+/* Inside a prompt, a chunk or a cached prefix can end only at a multiple of this. */
+static inline uint32_t runner_grain(const struct runner_info *info) {
+    return info->bidirectional ? info->max_model_len : info->deterministic ? DETERMINISTIC_GRID : 1;
+}
+
+static inline uint32_t runner_most_tokens(const struct runner_info *info) {
+    return MAX(info->max_batched_tokens, runner_grain(info));
+}
 
 struct runner;
 
@@ -49,6 +62,10 @@ const struct runner_info *runner_info(const struct runner *r);
  * At most STEPS_IN_FLIGHT may be uncollected. Steps run in order, so a page or slot that one
  * step gives up may be named by the next. */
 void runner_launch(struct runner *r, const struct step *step);
+/* A step with masked samples stops before sampling, and no other can be launched. Write their
+ * masks here in turn, mask_words(vocab_size) for each, and then let it go on. */
+uint32_t *runner_masks(struct runner *r);
+void runner_sample(struct runner *r);
 /* Whether runner_collect would return without waiting. */
 bool runner_ready(struct runner *r);
 /* Waits for the oldest step. *out is valid until the next launch. Failure is fatal. */

@@ -34,6 +34,7 @@ void sched_free(struct sched *s);
 /* A link is only a name here. A key that is not known, or for a Submit already known, is stale,
  * and its message is dropped. A wrong message ends its request with FINISH_INVALID. */
 void sched_submit(struct sched *s, struct link *link, const Pb__Submit *submit, uint64_t now);
+void sched_vocabulary(struct sched *s, const struct link *link, const Pb__Vocabulary *vocabulary);
 /* May take the message's bytes. */
 void sched_rows(struct sched *s, struct link *link, Pb__Rows *rows, uint64_t now);
 void sched_pause(struct sched *s, struct link *link, const Pb__Pause *pause, uint64_t now);
@@ -46,6 +47,11 @@ void sched_drain(struct sched *s, bool draining);
  * valid until the next call here. NULL if there is none: call again after any other call, or at
  * *wake. */
 const struct step *sched_plan(struct sched *s, uint64_t now, uint64_t *wake);
+/* No step is planned after one with masked samples until it has had its masks. They are due once
+ * the tokens before those samples are known, which is while that step runs. */
+bool sched_masks_due(const struct sched *s);
+/* Writes them as runner_masks takes them. */
+void sched_write_masks(struct sched *s, uint32_t *masks);
 /* Takes the result of the oldest step in flight. */
 void sched_commit(struct sched *s, const struct step_result *result, uint64_t now);
 

@@ -1,6 +1,5 @@
 #include "worker/sequence.h"
 
-#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,81 +14,6 @@ struct seq_id seq_identify(struct link *link, const Pb__Submit *submit) {
     id.key.attempt = submit->key->attempt;
     snprintf(id.trace_id, sizeof id.trace_id, "%s", submit->trace_id);
     return id;
-}
-
-static enum status check_range(const char *field, double value, double min, double max,
-                               struct error *err) {
-    if (value >= min && value <= max)
-        return ST_OK;
-    return error_set(err, ST_INVALID, "%s is %.10g and must be from %.10g to %.10g", field, value,
-                     min, max);
-}
-
-static enum status check_ids(const char *field, const uint32_t *ids, size_t n, uint32_t vocab_size,
-                             struct error *err) {
-    for (size_t i = 0; i < n; i++)
-        if (ids[i] >= vocab_size)
-            return error_set(err, ST_INVALID, "%s[%zu] is %u, outside the vocabulary of %u", field,
-                             i, ids[i], vocab_size);
-    return ST_OK;
-}
-
-static enum status check_biases(const Pb__Sampling *s, uint32_t vocab_size, struct error *err) {
-    TRY(check_range("the number of bias_tokens", (double)s->n_bias_tokens, 0, MAX_LOGIT_BIASES,
-                    err));
-    if (s->n_bias_values != s->n_bias_tokens)
-        return error_set(err, ST_INVALID, "%zu bias_tokens have %zu bias_values", s->n_bias_tokens,
-                         s->n_bias_values);
-    for (size_t i = 0; i < s->n_bias_tokens; i++) {
-        TRY(check_range("one of bias_values", s->bias_values[i], -FLT_MAX, FLT_MAX, err));
-        for (size_t j = 0; j < i; j++)
-            if (s->bias_tokens[j] == s->bias_tokens[i])
-                return error_set(err, ST_INVALID, "bias_tokens has %u twice", s->bias_tokens[i]);
-    }
-    return check_ids("bias_tokens", s->bias_tokens, s->n_bias_tokens, vocab_size, err);
-}
-
-static enum status check_sampling(const Pb__Sampling *s, uint32_t vocab_size, struct error *err) {
-    TRY(check_range("temperature", s->temperature, 0, FLT_MAX, err));
-    TRY(check_range("top_p", s->top_p, FLT_TRUE_MIN, 1, err));
-    TRY(check_range("min_p", s->min_p, 0, 1, err));
-    TRY(check_range("repetition_penalty", s->repetition_penalty, FLT_TRUE_MIN, FLT_MAX, err));
-    TRY(check_range("presence_penalty", s->presence_penalty, -2, 2, err));
-    TRY(check_range("frequency_penalty", s->frequency_penalty, -2, 2, err));
-    return check_biases(s, vocab_size, err);
-}
-
-static enum status check_positions(const Pb__Submit *submit, uint32_t limit, struct error *err) {
-    if (submit->n_positions && submit->n_positions != (size_t)POSITION_PLANES * submit->prompt_len)
-        return error_set(err, ST_INVALID, "%zu positions are not three for each of %u tokens",
-                         submit->n_positions, submit->prompt_len);
-    for (size_t i = 0; i < submit->n_positions; i++)
-        TRY(check_range("one of positions", submit->positions[i], 0, limit - 1, err));
-    return ST_OK;
-}
-
-enum status seq_check(const Pb__Submit *submit, const struct runner_info *model,
-                      struct error *err) {
-    double n_tokens = (double)submit->n_tokens;
-    TRY(check_range("the number of tokens", n_tokens, 1, model->max_model_len - 1, err));
-    TRY(check_range("prompt_len", submit->prompt_len, 1, n_tokens, err));
-    TRY(check_range("max_tokens", submit->max_tokens, n_tokens - submit->prompt_len + 1, UINT32_MAX,
-                    err));
-    TRY(check_range("top_logprobs", submit->top_logprobs, 0,
-                    submit->logprobs ? MIN(MAX_TOP_LOGPROBS, model->vocab_size) : 0, err));
-    TRY(check_range("the number of stop_tokens", (double)submit->n_stop_tokens, 0, MAX_STOP_TOKENS,
-                    err));
-    TRY(check_ids("tokens", submit->tokens, submit->n_tokens, model->vocab_size, err));
-    TRY(check_ids("stop_tokens", submit->stop_tokens, submit->n_stop_tokens, model->vocab_size,
-                  err));
-    TRY(check_range("the length of cache_salt", (double)submit->cache_salt.len, 0, MAX_SALT_BYTES,
-                    err));
-    for (size_t i = 0; i < submit->n_marks; i++)
-        TRY(check_range("one of marks", submit->marks[i], i ? submit->marks[i - 1] + 1 : 1,
-                        submit->prompt_len, err));
-    TRY(check_positions(submit, model->max_positions, err));
-    TRY(check_sampling(submit->sampling, model->vocab_size, err));
-    return spans_check(submit, err);
 }
 
 static void copy_biases(struct seq *seq, const Pb__Sampling *from) {
@@ -109,42 +33,59 @@ static void copy_biases(struct seq *seq, const Pb__Sampling *from) {
     }
 }
 
-struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct runner_info *model,
-                    const struct kv_ledger *kv, struct row_budget *budget) {
+static void copy_generation(struct seq *seq, const Pb__Submit *submit,
+                            const struct runner_info *model) {
     const Pb__Sampling *s = submit->sampling;
     uint64_t asked_len = (uint64_t)submit->prompt_len + submit->max_tokens;
+    seq->max_len = (uint32_t)MIN(asked_len, model->max_model_len);
+    seq->sampling = (struct sampling){.temperature = s->temperature,
+                                      .top_k = s->top_k < model->vocab_size ? s->top_k : 0,
+                                      .top_p = s->top_p,
+                                      .min_p = s->min_p,
+                                      .repetition_penalty = s->repetition_penalty,
+                                      .presence_penalty = s->presence_penalty,
+                                      .frequency_penalty = s->frequency_penalty,
+                                      .seed = s->seed,
+                                      .logprobs = submit->logprobs,
+                                      .top_logprobs = submit->top_logprobs};
+    seq->min_tokens = submit->min_tokens;
+    seq->n_stop_tokens = (uint32_t)submit->n_stop_tokens;
+    for (uint32_t i = 0; i < seq->n_stop_tokens; i++)
+        seq->stop_tokens[i] = submit->stop_tokens[i];
+    copy_biases(seq, s);
+}
+
+static void copy_readout(struct seq *seq, const Pb__Readout *from) {
+    seq->max_len = seq->n_prompt + 1;
+    seq->sampling = (struct sampling){.top_p = 1, .repetition_penalty = 1};
+    seq->readout = (struct readout){xmemdup(from->rows, from->n_rows * sizeof *from->rows),
+                                    (uint32_t)from->n_rows};
+}
+
+struct seq *seq_new(struct link *link, const Pb__Submit *submit, const struct runner_info *model,
+                    const struct kv_ledger *kv, struct row_budget *budget) {
     struct seq *seq = xmalloc(sizeof *seq);
     *seq = (struct seq){
         .id = seq_identify(link, submit),
         .priority = submit->priority,
         .n_prompt = submit->prompt_len,
         .n_tokens = (uint32_t)submit->n_tokens,
-        .max_len = (uint32_t)MIN(asked_len, model->max_model_len),
-        .sampling = {.temperature = s->temperature,
-                     .top_k = s->top_k < model->vocab_size ? s->top_k : 0,
-                     .top_p = s->top_p,
-                     .min_p = s->min_p,
-                     .repetition_penalty = s->repetition_penalty,
-                     .presence_penalty = s->presence_penalty,
-                     .frequency_penalty = s->frequency_penalty,
-                     .seed = s->seed,
-                     .logprobs = submit->logprobs,
-                     .top_logprobs = submit->top_logprobs},
-        .min_tokens = submit->min_tokens,
-        .n_stop_tokens = (uint32_t)submit->n_stop_tokens,
+        .grain = runner_grain(model),
     };
+    if (submit->readout)
+        copy_readout(seq, submit->readout);
+    else
+        copy_generation(seq, submit, model);
     seq->tokens = xmalloc(seq->max_len * sizeof *seq->tokens);
     memcpy(seq->tokens, submit->tokens, seq->n_tokens * sizeof *seq->tokens);
-    for (uint32_t i = 0; i < seq->n_stop_tokens; i++)
-        seq->stop_tokens[i] = submit->stop_tokens[i];
     if (submit->n_positions)
         seq->positions = xmemdup(submit->positions, seq->n_prompt * sizeof *seq->positions);
     for (size_t i = 0; i < submit->n_positions; i++)
         seq->next_position = MAX(seq->next_position, submit->positions[i] + 1);
-    copy_biases(seq, s);
     spans_init(&seq->spans, submit, budget);
     kv_holding_init(kv, &seq->kv, seq->max_len);
-    seq->bytes = prefix_keys_init(&seq->keys, submit, seq->max_len, model->caching) + sizeof *seq +
+    seq->bytes = prefix_keys_init(&seq->keys, submit, seq->max_len, model) + sizeof *seq +
+                 submit->grammar.len + seq->readout.n * sizeof *seq->readout.rows +
                  seq->max_len * sizeof *seq->tokens +
                  submit->n_positions * sizeof *submit->positions +
                  (seq->n_biases + seq->n_early_biases) * sizeof *seq->biases +
@@ -157,6 +98,8 @@ void seq_free(struct seq *seq, struct kv_ledger *kv) {
     kv_holding_fini(kv, &seq->kv);
     prefix_keys_fini(&seq->keys);
     spans_fini(&seq->spans);
+    matcher_free(seq->matcher);
+    free(seq->readout.rows);
     free(seq->early_biases);
     free(seq->biases);
     free(seq->positions);
@@ -164,14 +107,24 @@ void seq_free(struct seq *seq, struct kv_ledger *kv) {
     free(seq);
 }
 
+uint32_t seq_chunk(const struct seq *seq, uint32_t most) {
+    if (seq->grain == 1)
+        return most;
+    if (seq->n_cached >= seq->n_prompt)
+        return MIN(most, 1);
+    uint32_t left = seq->n_prompt - seq->n_cached;
+    return most >= left ? left : most / seq->grain * seq->grain;
+}
+
 uint32_t seq_runnable(const struct seq *seq) {
-    if (seq->paused)
+    if (seq->paused || seq->following)
         return 0;
     /* Without a slot, a pending token has to reach the host first. And one that was preempted
      * does not start over only to stall again. */
     if (!seq->kv.resident && (seq->n_pending || (seq->preemptions && seq->spans.awaited)))
         return 0;
-    return spans_ready_until(&seq->spans, seq->n_cached, seq_length(seq)) - seq->n_cached;
+    return seq_chunk(seq, spans_ready_until(&seq->spans, seq->n_cached, seq_length(seq)) -
+                              seq->n_cached);
 }
 
 uint32_t seq_skipped(const struct seq *seq) {
@@ -180,6 +133,7 @@ uint32_t seq_skipped(const struct seq *seq) {
 
 struct step_seq seq_step(const struct seq *seq) {
     bool early = seq_length(seq) - seq->n_prompt < seq->min_tokens;
+    bool ends = seq->n_cached + seq->n_planned == seq_length(seq);
     struct step_seq entry = {.slot = seq->kv.slot,
                              .n_past = seq->n_cached,
                              .n_new = seq->n_planned,
@@ -187,7 +141,9 @@ struct step_seq seq_step(const struct seq *seq) {
                              .tokens = seq->n_pending ? NULL : seq->tokens + seq->n_cached,
                              .positions = seq->positions,
                              .next_position = seq->next_position,
-                             .sample = seq->n_cached + seq->n_planned == seq_length(seq),
+                             .sample = ends && !seq->readout.n,
+                             .masked = ends && seq->matcher,
+                             .readout = ends ? seq->readout : (struct readout){0},
                              .sampling = &seq->sampling,
                              .skipped = seq_skipped(seq) ? seq->tokens : NULL,
                              .biases = early ? seq->early_biases : seq->biases,

@@ -1,6 +1,7 @@
 /* sequence.h: one attempt at a request, from its Submit to its ending. One thread. */
 #pragma once
 
+#include "lib/grammar/matcher.h"
 #include "worker/kv_ledger.h"
 #include "worker/runner.h"
 #include "worker/spans.h"
@@ -28,7 +29,8 @@ struct seq {
     uint32_t n_pending; /* more, which steps in flight will sample */
     uint32_t n_cached;  /* in the pages once those steps have run; without a slot, expected to be */
     uint32_t n_planned; /* in the step that is being planned */
-    uint32_t max_len;   /* it ends at this many */
+    uint32_t max_len;   /* it ends at this many; a readout counts as a token */
+    uint32_t grain;     /* see runner_grain */
 
     struct sampling sampling;
     uint32_t min_tokens;
@@ -36,12 +38,16 @@ struct seq {
     /* The client's, and the same with the stop tokens banned. */
     struct token_bias *biases, *early_biases;
     uint32_t n_biases, n_early_biases;
+    struct matcher *matcher; /* after the tokens known to the host; NULL without a grammar */
+    struct readout readout;
 
     struct spans spans;
     struct kv_holding kv;
     struct prefix_keys keys;
-    uint32_t n_reused; /* prompt tokens that it found cached */
-    size_t bytes;      /* of host memory, rows aside */
+    bool following;     /* it waits for a prefix that another computes */
+    struct seq *leader; /* that other, until it ends */
+    uint32_t n_reused;  /* prompt tokens that it found cached */
+    size_t bytes;       /* of host memory, rows aside */
     bool paused, answered;
     uint32_t preemptions;
     uint32_t flights;                /* a bit for each step in flight that has it, oldest lowest */
@@ -62,6 +68,8 @@ static inline uint32_t seq_length(const struct seq *seq) {
     return seq->n_tokens + seq->n_pending;
 }
 
+/* The longest chunk of up to so many tokens that it may run next, which can be none. */
+uint32_t seq_chunk(const struct seq *seq, uint32_t most);
 /* The tokens that a step could take from it now, given a slot and pages. */
 uint32_t seq_runnable(const struct seq *seq);
 /* The cached tokens that its next step has to show the penalties. */

@@ -60,8 +60,8 @@ void spans_fini(struct spans *s) {
         free(s->budget);
 }
 
-bool spans_can_hold(const struct spans *s, uint32_t index) {
-    return s->budget->used == 0 || s->budget->used + s->items[index].rows <= s->budget->limit;
+bool spans_can_hold(const struct spans *s, uint32_t index, uint64_t beside) {
+    return s->budget->used == beside || s->budget->used + s->items[index].rows <= s->budget->limit;
 }
 
 void spans_hold(struct spans *s, uint32_t index) {
@@ -102,8 +102,8 @@ enum status spans_receive(struct spans *s, Pb__Rows *rows, uint32_t width, struc
     return ST_OK;
 }
 
-bool spans_drop_last(struct spans *s) {
-    for (uint32_t i = s->count; i-- > s->next;) {
+bool spans_drop_last(struct spans *s, uint32_t first) {
+    for (uint32_t i = s->count; i-- > MAX(s->next, first);) {
         if (s->items[i].arrived == s->items[i].rows) {
             release(s, &s->items[i]);
             return true;

@@ -40,13 +40,14 @@ enum status spans_check(const Pb__Submit *submit, struct error *err);
 void spans_init(struct spans *s, const Pb__Submit *submit, struct row_budget *budget);
 void spans_fini(struct spans *s);
 
-/* Whether the budget has room for a span. One larger than the whole budget goes alone. */
-bool spans_can_hold(const struct spans *s, uint32_t index);
+/* Whether the budget has room for a span. It always has if it holds only the `beside` rows that the
+ * span must be prefilled with. */
+bool spans_can_hold(const struct spans *s, uint32_t index, uint64_t beside);
 void spans_hold(struct spans *s, uint32_t index);
 /* Takes the message's bytes if they are the next rows of a held span; else ST_INVALID. */
 enum status spans_receive(struct spans *s, Pb__Rows *rows, uint32_t width, struct error *err);
-/* Frees the last span that has wholly arrived; false if there is none. */
-bool spans_drop_last(struct spans *s);
+/* Frees the last span, from `first` on, that has wholly arrived; false if there is none. */
+bool spans_drop_last(struct spans *s, uint32_t first);
 /* Frees the spans that lie before this token; one that is awaited goes when it has come. */
 void spans_pass(struct spans *s, uint32_t token);
 

@@ -1,13 +1,13 @@
 #include "worker/state_memory.h"
 
-void state_memory_plan(struct state_memory *s, const struct model *m, struct kv_layout *layout) {
+void state_memory_plan(struct state_memory *s, const struct model *m, struct runner_info *info) {
     size_t value = dtype_size(m->dev->act);
     s->dev = m->dev;
     s->kv_width = m->heads.kv * m->heads.dim;
     s->channels = deltanet_channels(&m->recurrence);
     s->pages =
-        (struct blocks){.layers = 2 * kv_plan_layers(m->window, m->n_caches, layout, s->places),
-                        .bytes = value * KV_PAGE_TOKENS * s->kv_width};
+        (struct blocks){.layers = 2 * kv_plan_layers(m->window, m->n_caches, &info->kv, s->places),
+                        .bytes = info->bidirectional ? 0 : value * KV_PAGE_TOKENS * s->kv_width};
     s->states = (struct blocks){.layers = m->n_recurrent,
                                 .bytes = sizeof(float) * m->recurrence.v_heads * DELTANET_DIM *
                                          DELTANET_DIM};
@@ -41,6 +41,8 @@ static struct blocks layer_of(struct blocks b, uint32_t layer) {
 }
 
 struct layer_cache state_memory_cache(const struct state_memory *s, uint32_t index) {
+    if (!s->pages.bytes)
+        return (struct layer_cache){0};
     uint32_t plane = s->places[index].plane;
     struct tensor k = {layer_of(s->pages, 2 * plane).data, s->dev->act,
                        s->pages.count * KV_PAGE_TOKENS, s->kv_width, .stride = s->kv_width};

@@ -14,8 +14,9 @@ struct state_memory {
     uint32_t kv_width, channels;
 };
 
-/* Sets *layout, and works out the sizes of a page and of a slot. */
-void state_memory_plan(struct state_memory *s, const struct model *m, struct kv_layout *layout);
+/* Sets info->kv, and works out the sizes of a slot and of a page. A bidirectional model's pages are
+ * empty. */
+void state_memory_plan(struct state_memory *s, const struct model *m, struct runner_info *info);
 uint64_t state_memory_page_bytes(const struct state_memory *s);
 uint64_t state_memory_slot_bytes(const struct state_memory *s);
 /* Failure is the device's. */

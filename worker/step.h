@@ -38,6 +38,12 @@ struct step_snapshot {
     uint32_t slot; /* from max_seqs on */
 };
 
+/* Rows of the model's readout, or of its head if it has none. */
+struct readout {
+    uint32_t *rows;
+    uint32_t n; /* at most MAX_READOUT_ROWS; 0 is no readout */
+};
+
 struct step_seq {
     uint32_t slot;     /* below max_seqs; with n_past 0, its recurrent state starts afresh */
     uint32_t n_past;   /* tokens cached by earlier steps, those in flight included */
@@ -53,6 +59,8 @@ struct step_seq {
      * attends to, so entries behind a window may be stale. */
     const uint32_t *pages[KV_MAX_GROUPS];
     bool sample;                     /* after the last new token */
+    bool masked;                     /* that sample waits for a mask */
+    struct readout readout;          /* after the last new token, in place of a sample */
     const struct sampling *sampling; /* always set: penalties follow every chunk */
     const struct token_bias *biases; /* of distinct tokens; -INFINITY bans one */
     uint32_t n_biases;
@@ -71,7 +79,8 @@ struct step_rows {
     const void *data;
 };
 
-/* Put sequences with n_new 1 first: that run takes the decode kernels. */
+/* Put sequences with n_new 1 first: that run takes the decode kernels. In the deterministic mode a
+ * step has either one generated token of each sequence, or only prompt tokens, cut on the grid. */
 struct step {
     const struct step_seq *seqs;
     uint32_t n_seqs;
@@ -84,5 +93,6 @@ struct step {
 struct step_result {
     const struct sampled *sampled; /* one for each sequence with `sample`, in order */
     const float *logits;           /* vocab_size for each of them if asked for at start, or NULL */
+    const float *readouts;         /* MAX_READOUT_ROWS for each sequence with a readout, in order */
     uint32_t expert_blocks, experts_touched;
 };

@@ -5,16 +5,18 @@
 
 enum { ALIGNMENT = 16, BIAS_WORDS = sizeof(struct token_bias) / sizeof(uint32_t) };
 
+_Static_assert(MAX_READOUT_ROWS <= STEP_MAX_BIASES * BIAS_WORDS, "they share a sequence's room");
+
 static void *carve(char **at, size_t count, size_t size) {
     void *array = *at;
     *at += ROUND_UP(count * size, ALIGNMENT);
     return array;
 }
 
-struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_tokens,
-                                  uint32_t n_seqs) {
+struct step_tables step_tables_at(void *base, uint32_t n_groups, struct step_size size) {
     char *at = base;
-    struct step_tables t = {.n_tokens = n_tokens, .n_seqs = n_seqs};
+    uint32_t n_tokens = size.n_tokens, n_seqs = size.n_seqs;
+    struct step_tables t = {.size = size};
     t.live_tokens = carve(&at, 1, sizeof *t.live_tokens);
     t.tokens = carve(&at, n_tokens, sizeof *t.tokens);
     t.row_of = carve(&at, n_tokens, sizeof *t.row_of);
@@ -26,7 +28,8 @@ struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_toke
     t.recurrent = carve(&at, n_seqs, sizeof *t.recurrent);
     t.feeds = carve(&at, n_seqs, sizeof *t.feeds);
     t.samples = carve(&at, n_seqs, sizeof *t.samples);
-    t.sample_tokens = carve(&at, n_seqs, sizeof *t.sample_tokens);
+    t.readouts = carve(&at, size.n_readouts, sizeof *t.readouts);
+    t.last_tokens = carve(&at, n_seqs, sizeof *t.last_tokens);
     t.tail = carve(&at, 0, 0);
     return t;
 }
@@ -35,33 +38,34 @@ size_t step_tables_capacity(const struct runner_info *info) {
     size_t groups = info->kv.n_groups, seqs = MIN(info->max_seqs, info->max_batched_tokens);
     size_t token = (2 + groups) * sizeof(int32_t) + sizeof(struct position);
     size_t seq = groups * sizeof(struct attention_seq) + 2 * sizeof(struct feed_seq) +
-                 sizeof(struct sample_row) + sizeof(int32_t) +
+                 sizeof(struct sample_row) + sizeof(struct readout_seq) + sizeof(int32_t) +
                  (STEP_MAX_BIASES + 1) * sizeof(struct token_bias) +
                  (1 + STEP_MAX_SNAPSHOTS) *
                      (sizeof(struct deltanet_seq) + (groups + 1) * sizeof(struct block_copy));
     /* Admission counts a shared page once for each sequence, so those come to at most one pool,
      * and the pages that were grown since to at most another. */
     size_t words = 2 * (info->kv_pages + groups * seqs) + info->max_model_len;
-    size_t gaps = (9 + 2 * groups) * ALIGNMENT;
-    return info->max_batched_tokens * token + seqs * seq + words * sizeof(uint32_t) + gaps;
+    size_t gaps = (10 + 2 * groups) * ALIGNMENT;
+    return runner_most_tokens(info) * token + seqs * seq + words * sizeof(uint32_t) + gaps;
 }
 
 static void fill_padding(const struct step_tables *t, uint32_t n_groups) {
-    for (uint32_t i = 0; i < t->n_tokens; i++) {
+    for (uint32_t i = 0; i < t->size.n_tokens; i++) {
         t->tokens[i] = 0;
         t->positions[i] = (struct position){0};
         t->row_of[i] = -1;
         for (uint32_t g = 0; g < n_groups; g++)
             t->cache_rows[g][i] = -1;
     }
-    for (uint32_t s = 0; s < t->n_seqs; s++) {
+    for (uint32_t s = 0; s < t->size.n_seqs; s++) {
         t->recurrent[s] = (struct deltanet_seq){0};
         t->feeds[s] = (struct feed_seq){0};
         t->samples[s] = (struct sample_row){.slot = -1};
-        t->sample_tokens[s] = 0;
+        t->last_tokens[s] = 0;
         for (uint32_t g = 0; g < n_groups; g++)
             t->attention[g][s] = (struct attention_seq){0};
     }
+    memset(t->readouts, 0, t->size.n_readouts * sizeof *t->readouts);
 }
 
 static struct feed_seq fill_tokens(const struct step_tables *t, const struct step_seq *seq,
@@ -99,15 +103,15 @@ static struct attention_seq fill_pages(const struct step_tables *t, const struct
 }
 
 static struct sample_row fill_sample(const struct step_tables *t, const struct step_seq *seq,
-                                     uint32_t *words) {
+                                     uint32_t mask, uint32_t *words) {
     uint32_t first = CEIL_DIV(*words, BIAS_WORDS);
     if (seq->n_biases) {
         memcpy((struct token_bias *)t->tail + first, seq->biases,
                seq->n_biases * sizeof *seq->biases);
         *words = (first + seq->n_biases) * BIAS_WORDS;
     }
-    return (struct sample_row){*seq->sampling, (int32_t)seq->slot, seq->n_past + seq->n_new, first,
-                               seq->n_biases};
+    return (struct sample_row){*seq->sampling, (int32_t)seq->slot, seq->n_past + seq->n_new,
+                               first,          seq->n_biases,      mask};
 }
 
 /* The part of a sequence's new tokens that lies after `round` of its snapshots. */
@@ -173,6 +177,23 @@ static void fill_extras(const struct step_tables *t, const struct step *step, ui
     fill_rounds(t, step, words, x);
 }
 
+static void fill_endings(const struct step_tables *t, const struct step *step, uint32_t *words) {
+    uint32_t n_samples = 0, n_masks = 0, n_readouts = 0;
+    for (uint32_t s = 0; s < step->n_seqs; s++) {
+        const struct step_seq *seq = &step->seqs[s];
+        int32_t last = (int32_t)(t->feeds[s].start + t->feeds[s].n - 1);
+        if (seq->sample) {
+            t->last_tokens[n_samples] = last;
+            t->samples[n_samples++] = fill_sample(t, seq, seq->masked ? ++n_masks : 0, words);
+        } else if (seq->readout.n) {
+            struct tail_list rows = {0};
+            append(t, words, &rows, seq->readout.rows, seq->readout.n, sizeof *seq->readout.rows);
+            t->last_tokens[t->size.n_samples + n_readouts] = last;
+            t->readouts[n_readouts++] = (struct readout_seq){rows.word, rows.n};
+        }
+    }
+}
+
 size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
                         const struct step *step, struct step_extras *extras) {
     fill_padding(t, kv->n_groups);
@@ -188,12 +209,7 @@ size_t step_tables_fill(const struct step_tables *t, const struct kv_layout *kv,
     }
     *t->live_tokens = start;
 
-    for (uint32_t s = 0, n = 0; s < step->n_seqs; s++) {
-        if (!step->seqs[s].sample)
-            continue;
-        t->sample_tokens[n] = (int32_t)(t->feeds[s].start + t->feeds[s].n - 1);
-        t->samples[n++] = fill_sample(t, &step->seqs[s], &words);
-    }
+    fill_endings(t, step, &words);
     for (uint32_t r = 0, next = 0; r < step->n_rows; r++)
         for (uint32_t i = 0; i < step->rows[r].n; i++)
             t->row_of[step->rows[r].at + i] = (int32_t)next++;

@@ -1,14 +1,19 @@
 /* step_tables.h: a step as the flat arrays that kernels read, in one block for one upload.
  *
- * Where each array starts depends only on the numbers of tokens and sequences, so a recorded
+ * Where each array starts depends only on the size, so a recorded
  * graph finds the arrays of every later step of its size. */
 #pragma once
 
 #include "lib/compute/ops.h"
 #include "worker/runner.h"
 
+/* Padding included. The first n_single sequences have one token each. */
+struct step_size {
+    uint32_t n_tokens, n_seqs, n_single, max_q_len, n_samples, n_readouts;
+};
+
 struct step_tables {
-    uint32_t n_tokens, n_seqs; /* padding included */
+    struct step_size size;
     uint32_t *live_tokens;
     int32_t *tokens, *row_of;
     struct position *positions;
@@ -17,8 +22,9 @@ struct step_tables {
     struct deltanet_seq *recurrent;
     struct feed_seq *feeds;
     struct sample_row *samples;
-    int32_t *sample_tokens; /* the token whose output each sample reads */
-    uint32_t *tail;         /* page numbers, struct token_bias, and then the extras */
+    struct readout_seq *readouts;
+    int32_t *last_tokens; /* whose output each sample reads, and then each readout */
+    uint32_t *tail;       /* page numbers, struct token_bias, readouts' rows, and then the extras */
 };
 
 /* An array in the tail. */
@@ -45,8 +51,7 @@ static inline struct copy_list step_tables_copies(const struct step_tables *t,
 }
 
 /* Lays the arrays out from `base`, which may be host or device memory. */
-struct step_tables step_tables_at(void *base, uint32_t n_groups, uint32_t n_tokens,
-                                  uint32_t n_seqs);
+struct step_tables step_tables_at(void *base, uint32_t n_groups, struct step_size size);
 /* The size of the largest block. */
 size_t step_tables_capacity(const struct runner_info *info);
 /* Fills tables in host memory, padding what the step leaves over, and returns the bytes used. */

@@ -52,9 +52,8 @@ static bool has_nvidia_driver(void) {
     return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
 }
 
-struct device *device_open(const struct device_options *options, const struct group *group,
-                           struct error *err) {
-    group = group ? group : &GROUP_OF_ONE;
+static struct device *open_backend(const struct device_options *options, const struct group *group,
+                                   struct error *err) {
     if (options->device == DEVICE_CUDA)
         return open_cuda(options->gpus, group, err);
     if (options->device == DEVICE_AUTO && has_nvidia_driver()) {
@@ -70,6 +69,14 @@ struct device *device_open(const struct device_options *options, const struct gr
         log_warning("running on the CPU: %s", why.text);
     }
     return cpu_open((uint32_t)options->threads, group);
+}
+
+struct device *device_open(const struct device_options *options, const struct group *group,
+                           struct error *err) {
+    struct device *d = open_backend(options, group ? group : &GROUP_OF_ONE, err);
+    if (d)
+        d->deterministic = options->deterministic;
+    return d;
 }
 
 struct device *device_open_counter(void) {

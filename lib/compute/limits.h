@@ -3,6 +3,7 @@
 
 enum {
     KV_PAGE_TOKENS = 16,
+    DETERMINISTIC_GRID = 64, /* in that mode, prompts are cut only at multiples of this */
     MAX_TOP_LOGPROBS = 20,
     MAX_READOUT_ROWS = 256,
     NORM_MAX_COLS = 16384,

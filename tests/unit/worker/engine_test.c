@@ -29,6 +29,15 @@ void runner_launch(struct runner *r, const struct step *step) {
     stage.launched++;
 }
 
+uint32_t *runner_masks(struct runner *r) {
+    return r->model.masks[0];
+}
+
+void runner_sample(struct runner *r) {
+    (void)r;
+    fail_msg("no request here has a grammar");
+}
+
 bool runner_ready(struct runner *r) {
     (void)r;
     return stage.collected < stage.finished;

@@ -27,6 +27,7 @@ struct fake_model {
     struct runner_info info;
     uint64_t cells[FAKE_MAX_PAGES][KV_PAGE_TOKENS];
     struct fake_slot slots[FAKE_MAX_SEQS + FAKE_MAX_SNAPSHOTS];
+    uint32_t masks[FAKE_MAX_SEQS][CEIL_DIV(FAKE_VOCAB, 32)];
 };
 
 /* Writes one entry of `out` for each sequence that samples. */
