@@ -70,6 +70,11 @@ void http_free(struct http *http) {
     free(http);
 }
 
+void http_skip_verification(struct http *http) {
+    curl_easy_setopt(http->curl, CURLOPT_SSL_VERIFYPEER, 0L);
+    curl_easy_setopt(http->curl, CURLOPT_SSL_VERIFYHOST, 0L);
+}
+
 static enum status explain(const struct http *http, CURLcode code, struct error *err) {
     long status = http_status(http);
     if (code == CURLE_HTTP_RETURNED_ERROR)

@@ -18,6 +18,8 @@ typedef enum status (*http_sink)(void *context, uint64_t offset, const char *dat
  * for downloads: it follows proxies and redirects, and gives up only on a transfer that stalls. */
 struct http *http_new(const char *base, const char *token, double timeout_seconds);
 void http_free(struct http *http);
+/* For our own child, whose certificate names the public host and not the address that it bound. */
+void http_skip_verification(struct http *http);
 
 /* Feeds the sink from byte `from` on. ST_BUSY if the same call may work later (a broken
  * transfer, 429, 5xx), ST_UNAVAILABLE if nobody answered, ST_NOT_FOUND for any other refusal. */

@@ -30,6 +30,9 @@ enum status private_cluster_start(struct private_cluster *cluster, struct error 
     /* These would be those of this machine's real cluster. */
     unsetenv("TESSERA_ROUTER");
     unsetenv("TESSERA_ADMIN_PORT");
+    unsetenv("TESSERA_API_KEY_FILE");
+    unsetenv("TESSERA_SSL_CERTFILE");
+    unsetenv("TESSERA_SSL_KEYFILE");
     const char *gpus = getenv("TESSERA_GPUS");
     if (gpus)
         setenv("TESSERA_WORKER_GPUS", gpus, 1);

@@ -17,9 +17,11 @@
 #include "lib/base/mem.h"
 #include "lib/base/notify.h"
 #include "lib/checkpoint/hub.h"
+#include "lib/options/api_keys.h"
 
 struct serve {
     struct serve_options o;
+    struct api_keys keys;
     struct layout layout;
     struct job *jobs;
     size_t n_jobs;
@@ -92,7 +94,8 @@ static bool learn_url(struct serve *s) {
         return false;
     }
     text.data[text.len - 1] = '\0';
-    s->router = router_client_open(text.data, s->o.router.api_key, 1);
+    s->router = router_client_open(text.data, s->keys.first, 1);
+    http_skip_verification(s->router.http);
     /* A router that restarts must keep the port that `--port 0` found. */
     setenv("TESSERA_PORT", strrchr(text.data, ':') + 1, 1);
     buf_free(&text);
@@ -131,7 +134,7 @@ static bool announce_if_ready(void *context) {
         return false;
     if (s->o.router.url_file)
         write_url_file(s->o.router.url_file, s->router.base);
-    greeting_print(s->router.base, s->layout.request.encoders > 0, s->o.router.api_key != NULL,
+    greeting_print(s->router.base, s->layout.request.encoders > 0, s->keys.count > 0,
                    clock_seconds(clock_ns() - s->started_ns));
     router_client_close(&s->router);
     return true;
@@ -156,6 +159,7 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 
 static enum status serve(struct serve *s, struct error *err) {
     notify_disown();
+    TRY(api_keys_load(&s->keys, &s->o.router, err));
     TRY(find_model(&s->o, err));
     s->started_ns = clock_ns();
     signal(SIGCHLD, SIG_DFL); /* if our parent ignored it, no exit status would reach us */
@@ -205,7 +209,9 @@ int serve_main(int argc, char **argv) {
     }
     log_init("serve", s.o.common.log_level);
     struct error err;
-    if (serve(&s, &err) == ST_OK)
+    enum status status = serve(&s, &err);
+    api_keys_free(&s.keys);
+    if (status == ST_OK)
         return 0;
     fprintf(stderr, "tessera serve: %s\n", err.text);
     return 1;
