@@ -43,6 +43,7 @@ struct usage request_usage(const struct request *r) {
     for (uint32_t i = 0; i < r->n_branches; i++) {
         const struct branch *b = &r->branches[i];
         usage.output_tokens += b->answer.n_tokens;
+        usage.reasoning_tokens += b->answer.n_reasoning_tokens;
         if (i > 0 && !b->owns_prompt)
             continue;
         usage.prompt_tokens += b->prompt.n_tokens;

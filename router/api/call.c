@@ -63,7 +63,7 @@ static enum status reserve(struct call *c, uint64_t bytes, const char *what) {
 
 /* A small body can make long prompts. The dispatcher has its own copy of each branch's ids. */
 static uint64_t branch_bytes(const struct request *r) {
-    uint64_t values = 0, bytes = 0;
+    uint64_t values = 0, bytes = r->grammar.len;
     for (uint32_t i = 0; i < r->n_branches; i++) {
         const struct branch *b = &r->branches[i];
         values += b->prompt.n_tokens;

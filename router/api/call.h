@@ -12,6 +12,7 @@ struct run {
     struct call *call;
     struct branch *branch;
     struct job *job; /* NULL before and after */
+    struct job_report report;
     uint64_t last_token_at;
 };
 
@@ -36,7 +37,6 @@ struct call {
     struct encoding encoding;
 
     uint64_t arrived_at, planned_at, first_token_at;
-    struct job_report report;
     uint32_t queue_us, prefill_us;
 };
 

@@ -41,10 +41,11 @@ static void start_runs(struct call *c) {
         struct job_spec spec = {.owner = run,
                                 .prompt = &b->prompt,
                                 .settings = &b->settings,
-                                .report = &c->report,
+                                .report = &run->report,
                                 .given = r->given.data ? &r->given : NULL,
                                 .encode_only = c->dialect->encodes,
                                 .contents = r->contents,
+                                .vocabulary = &r->service->vocabulary,
                                 .open_ended = !r->max_tokens_field};
         c->n_running +=
             dispatch_submit(c->api->dispatch, &spec, clock_ns(), &run->job, &c->error) == ST_OK;
@@ -151,12 +152,12 @@ static bool on_token(void *owner, const Pb__Output *output) {
         return false;
     count_token(run, output);
     struct answer *answer = &run->branch->answer;
-    size_t text_before = answer->text.len;
+    size_t text_before = answer->n_bytes;
     answer_push(answer, output);
     if (answer->finish)
         return false;
     if (!c->request.stream)
-        return keep_token(c, answer->text.len - text_before);
+        return keep_token(c, answer->n_bytes - text_before);
     call_write(c, run->branch);
     http_stream_flush(c->exchange);
     if (c->reply.out->len > SLOW_READER_BYTES)
@@ -168,7 +169,8 @@ static void on_readout(void *owner, const Pb__Output *output) {
     struct run *run = owner;
     struct call *c = run->call;
     count_first_token(run, output, clock_ns());
-    c->dialect->take(&c->request, (uint32_t)(run - c->runs), output);
+    if (!is_abandoned(c))
+        c->dialect->take(&c->request, (uint32_t)(run - c->runs), output, &c->error);
 }
 
 static void on_rows(void *owner, const Pb__Rows *rows) {

@@ -7,17 +7,31 @@
 
 enum { STATUS_CLIENT_LEFT = 499 }; /* in the log only, as nginx has it */
 
+/* The worst of each figure among the jobs. */
+static struct job_report report_of(const struct call *c) {
+    struct job_report all = {0};
+    for (uint32_t i = 0; i < c->n_started; i++) {
+        const struct job_report *one = &c->runs[i].report;
+        all.preprocess_ns = MAX(all.preprocess_ns, one->preprocess_ns);
+        all.tile_queue_ns = MAX(all.tile_queue_ns, one->tile_queue_ns);
+        all.encode_ns = MAX(all.encode_ns, one->encode_ns);
+        all.attempts = MAX(all.attempts, one->attempts);
+    }
+    return all;
+}
+
 /* Writes each stage's name, `equals` and its milliseconds, with `separator` between stages. */
 static void write_times(const struct call *c, const char *equals, const char *separator,
                         struct buf *out) {
+    struct job_report report = report_of(c);
     const struct {
         const char *name;
         uint64_t ns;
     } stages[] = {
         {"plan", c->planned_at - c->arrived_at},
-        {"preprocess", c->report.preprocess_ns},
-        {"tile_queue", c->report.tile_queue_ns},
-        {"encode", c->report.encode_ns},
+        {"preprocess", report.preprocess_ns},
+        {"tile_queue", report.tile_queue_ns},
+        {"encode", report.encode_ns},
         {"worker_queue", c->queue_us * NS_PER_US},
         {"prefill", c->prefill_us * NS_PER_US},
         {"first_token", c->first_token_at ? c->first_token_at - c->arrived_at : 0},
@@ -51,8 +65,8 @@ static void log_call(const struct call *c, int status, const struct error *failu
               "request id=%s route=%s status=%d images=%u tiles=%u prompt_tokens=%u "
               "output_tokens=%u attempts=%u %s",
               r->id, c->path, status, r->n_images, r->n_images ? prompt->n_spans : 0,
-              MAX(usage.prompt_tokens, prompt->n_tokens), usage.output_tokens, c->report.attempts,
-              times.data);
+              MAX(usage.prompt_tokens, prompt->n_tokens), usage.output_tokens,
+              report_of(c).attempts, times.data);
     buf_free(&times);
 }
 

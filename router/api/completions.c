@@ -12,12 +12,14 @@ static enum status read_completion(struct request *r, const struct http_request 
     struct fields f;
     TRY(request_read_json(r, http->body, http->body_len, &f, err));
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
+    request_refuse_unsupported(&f, FIELDS_OPENAI);
     openai_read_options(r, &f);
     r->settings.logprobs = fields_get(&f, "logprobs") != NULL;
     r->settings.top_logprobs = (uint32_t)fields_int(&f, "logprobs", 0, OPENAI_MAX_TOP_LOGPROBS, 0);
     request_read_prompt(r, &f);
     TRY(err->code);
-    return request_plan_generation(r, err);
+    TRY(request_plan_generation(r, err));
+    return request_shape_text(r, err);
 }
 
 static void write_text(struct reply *reply) {

@@ -24,8 +24,8 @@ struct dialect {
     int (*error_status)(const struct request *r, const struct error *err);
 
     /* NULL for a route that generates text. Otherwise `read` makes the branches, and this takes
-     * each one's readout, which is borrowed. */
-    void (*take)(struct request *r, uint32_t branch, const Pb__Output *output);
+     * each one's readout, which is borrowed. Setting `err` fails the request. */
+    void (*take)(struct request *r, uint32_t branch, const Pb__Output *output, struct error *err);
     /* NULL for a route that needs no worker. Writes the whole reply, or if the request streams,
      * what is new in one branch. */
     void (*write)(struct reply *reply);

@@ -48,6 +48,7 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
                                            "include_stop_str_in_output",
                                            "skip_special_tokens",
                                            "chat_template_kwargs",
+                                           "reasoning_effort",
                                            "mm_processor_kwargs",
                                            "add_generation_prompt",
                                            "continue_final_message",
@@ -211,7 +212,7 @@ static void read_conversation(struct request *r, const struct fields *f,
 /* Embeds are the whole prompt. */
 static void refuse_other_input(const struct request *r, const struct fields *f,
                                const struct fields *kwargs) {
-    static const char *const steering[] = {"messages", "chat_template_kwargs",
+    static const char *const steering[] = {"messages", "chat_template_kwargs", "reasoning_effort",
                                            "mm_processor_kwargs"};
     if (fields_get(f, "text") || r->n_images || json_array_size(fields_get(f, "images")) > 0)
         fields_fail(f, "embeds", "cannot stand beside text or pictures: it holds the whole prompt");
@@ -240,16 +241,13 @@ static enum status read_generate(struct request *r, const struct http_request *h
     TRY(read_fields(r, http, &f, err));
     TRY(open_kwargs(r, &f));
     struct fields kwargs = fields_child(&f, "model_kwargs");
-    request_refuse_unsupported(&f);
+    request_refuse_unsupported(&f, FIELDS_PLAIN);
+    request_refuse_unsupported(&kwargs, FIELDS_PLAIN);
     read_request_id(r, &f);
     read_modalities(&f, "output_modalities", NULL);
     r->stream = read_streaming(&f);
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
     request_read_settings(r, &kwargs);
-    request_read_max_tokens(r, &kwargs, "max_tokens");
-    request_read_max_tokens(r, &kwargs, "max_new_tokens");
-    request_read_max_tokens(r, &kwargs, "max_completion_tokens");
-    request_read_max_tokens(r, &kwargs, "max_output_tokens");
     TRY(err->code);
     bool has_embeds = r->prompt.tokens != NULL;
     if (has_embeds)

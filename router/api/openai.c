@@ -7,8 +7,7 @@
 
 void openai_read_options(struct request *r, const struct fields *f) {
     request_read_settings(r, f);
-    request_read_max_tokens(r, f, "max_tokens");
-    request_read_max_tokens(r, f, "max_completion_tokens");
+    r->n_choices = (uint32_t)fields_int(f, "n", 1, OPENAI_MAX_CHOICES, 1);
     struct fields options = fields_child(f, "stream_options");
     r->stream = fields_bool(f, "stream", false);
     r->stream_usage = fields_bool(&options, "include_usage", false);
@@ -34,14 +33,19 @@ static void write_usage(struct reply *reply) {
     struct usage u = request_usage(reply->request);
     buf_printf(reply->out,
                ",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,\"total_tokens\":%u,"
-               "\"prompt_tokens_details\":{\"cached_tokens\":%u}}",
+               "\"prompt_tokens_details\":{\"cached_tokens\":%u}",
                u.prompt_tokens, u.output_tokens, u.prompt_tokens + u.output_tokens,
                u.cached_tokens);
+    if (reply->request->answer.message.rules.format &&
+        request_format(reply->request)->reasoning_switch)
+        buf_printf(reply->out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%u}",
+                   u.reasoning_tokens);
+    buf_putc(reply->out, '}');
 }
 
-static void write_prompt_ids(struct reply *reply) {
+static void write_prompt_ids(struct reply *reply, bool written) {
     const struct request *r = reply->request;
-    if (!r->return_token_ids || reply->branch->begun)
+    if (!r->return_token_ids || written)
         return;
     buf_puts(reply->out, ",\"prompt_token_ids\":");
     json_out_ids(reply->out, r->prompt.tokens, r->prompt.n_tokens);
@@ -54,16 +58,22 @@ static void write_token_ids(struct buf *out, const struct answer *a) {
     buf_putc(out, ']');
 }
 
+static const char *finish_reason(const struct answer *a) {
+    if (a->finish != FINISH_STOP)
+        return a->finish ? "length" : NULL;
+    return a->message.n_calls && !a->message.broken ? "tool_calls" : "stop";
+}
+
 /* vLLM's stop_reason is the client's stop string or stop token that ended the answer. */
 static void write_finish(struct buf *out, const struct request *r, const struct answer *a) {
     buf_puts(out, ",\"finish_reason\":");
-    json_out_string(out, !a->finish ? NULL : a->finish == FINISH_STOP ? "stop" : "length");
+    json_out_string(out, finish_reason(a));
     if (!a->finish)
         return;
     buf_puts(out, ",\"stop_reason\":");
     if (a->stop_string)
         json_out_bytes(out, a->stop_string->text, a->stop_string->len);
-    else if (a->finish == FINISH_STOP && !request_is_models_own_stop(r, (uint32_t)a->last_token))
+    else if (a->by_stop_token && !request_is_models_own_stop(r, (uint32_t)a->last_token))
         buf_printf(out, "%d", a->last_token);
     else
         buf_puts(out, "null");
@@ -83,12 +93,30 @@ static void write_choice(struct reply *reply, const struct openai_shape *shape) 
     if (r->return_token_ids)
         write_token_ids(reply->out, &reply->branch->answer);
     if (shape->prompt_ids_in_choice)
-        write_prompt_ids(reply);
+        write_prompt_ids(reply, reply->branch->begun);
     buf_putc(reply->out, '}');
+}
+
+/* Clients file choices in the order that they first appear, so all appear with the first token. */
+static void open_choices(struct reply *reply, const struct openai_shape *shape) {
+    const struct request *r = reply->request;
+    for (uint32_t i = 0; i < r->n_branches; i++) {
+        write_head(reply, shape);
+        buf_printf(reply->out, "{\"index\":%u,", i);
+        shape->write_opening(reply);
+        buf_puts(reply->out, ",\"logprobs\":null,\"finish_reason\":null}]");
+        write_prompt_ids(reply, reply->begun);
+        if (r->continuous_usage)
+            write_usage(reply);
+        buf_puts(reply->out, "}\n\n");
+        reply->begun = r->branches[i].begun = true;
+    }
 }
 
 void openai_write(struct reply *reply, const struct openai_shape *shape) {
     const struct request *r = reply->request;
+    if (r->stream && r->n_branches > 1 && !reply->begun && shape->write_opening)
+        open_choices(reply, shape);
     write_head(reply, shape);
     if (r->stream)
         write_choice(reply, shape);
@@ -97,7 +125,7 @@ void openai_write(struct reply *reply, const struct openai_shape *shape) {
         write_choice(reply, shape);
     }
     buf_putc(reply->out, ']');
-    write_prompt_ids(reply);
+    write_prompt_ids(reply, reply->begun);
     if (!r->stream || r->continuous_usage)
         write_usage(reply);
     buf_puts(reply->out, r->stream ? "}\n\n" : "}\n");

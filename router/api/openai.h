@@ -3,9 +3,9 @@
 
 #include "router/api/dialect.h"
 
-enum { OPENAI_MAX_TOP_LOGPROBS = 20 };
+enum { OPENAI_MAX_TOP_LOGPROBS = 20, OPENAI_MAX_CHOICES = 128 };
 
-/* The settings, the token limit, and how the reply is to be sent. */
+/* The settings, and how the reply is to be sent. */
 void openai_read_options(struct request *r, const struct fields *f);
 
 struct openai_shape {
@@ -13,6 +13,8 @@ struct openai_shape {
     bool prompt_ids_in_choice;
     /* One key of the choice, with its value. */
     void (*write_text)(struct reply *reply);
+    /* NULL, or the same for a piece that only opens one of several streamed choices. */
+    void (*write_opening)(struct reply *reply);
     /* The value of the choice's "logprobs". */
     void (*write_logprobs)(struct reply *reply);
 };

@@ -39,6 +39,7 @@ void request_init(struct request *r, const struct service *service, const char *
     r->settings.trace_id = r->id;
     r->settings.sampling = &r->sampling;
     r->sampling.seed = random_bits();
+    r->call_name = random_bits();
 }
 
 void request_free(struct request *r) {
@@ -46,6 +47,8 @@ void request_free(struct request *r) {
     if (r->state)
         r->free_state(r->state);
     json_decref(r->json);
+    json_decref(r->tools);
+    buf_free(&r->grammar);
     free((void *)r->input.tokens);
     for (uint32_t i = 0; i < r->n_images; i++)
         free((void *)r->images[i].data);
@@ -59,6 +62,10 @@ void request_free(struct request *r) {
     free(r->sampling.bias_tokens);
     free(r->sampling.bias_values);
     answer_free(&r->answer);
+}
+
+const struct chat_format *request_format(const struct request *r) {
+    return prompt_builder_format(r->service->builder);
 }
 
 struct json_limits request_json_limits(const struct request *r) {

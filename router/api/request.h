@@ -20,6 +20,7 @@ struct service {
     const char *fingerprint;
     uint32_t max_images;
     bool prefix_caching;
+    Pb__Vocabulary vocabulary; /* for grammars */
     const char *no_generation; /* why the model cannot write text; NULL if it can */
 };
 
@@ -42,6 +43,10 @@ struct request {
     const char *max_tokens_field; /* if the client set the limit; a default just shrinks to fit */
     struct answer answer;         /* how each branch's begins */
     uint32_t n_choices;
+    struct constraint constraint; /* borrows from the JSON */
+    struct buf grammar;
+    json_t *tools;      /* that may be called, kept to type their arguments; or NULL */
+    uint64_t call_name; /* random, for the ids of calls */
 
     struct branch *branches;
     size_t branches_capacity;
@@ -50,7 +55,7 @@ struct request {
     void *state; /* the dialect's own, or NULL */
     void (*free_state)(void *state);
 
-    bool stream, stream_usage, continuous_usage, return_token_ids;
+    bool stream, stream_usage, continuous_usage, return_token_ids, hide_reasoning;
 };
 
 /* Keeps the client's id if that is short, printable ASCII, and otherwise makes one. */
@@ -60,6 +65,7 @@ void request_init(struct request *r, const struct service *service, const char *
                   uint32_t max_model_len);
 void request_free(struct request *r);
 
+const struct chat_format *request_format(const struct request *r);
 struct json_limits request_json_limits(const struct request *r);
 /* Parses the body into r->json, checks its `model`, and sets *f to read it. */
 enum status request_read_json(struct request *r, const char *body, size_t len, struct fields *f,
@@ -94,7 +100,7 @@ void request_free_branches(struct request *r);
 
 /* A prompt that branches share counts once. */
 struct usage {
-    uint32_t prompt_tokens, cached_tokens, output_tokens;
+    uint32_t prompt_tokens, cached_tokens, output_tokens, reasoning_tokens;
 };
 struct usage request_usage(const struct request *r);
 
@@ -126,11 +132,24 @@ enum status request_read_embeds(struct request *r, const void *file, size_t len,
 
 /* ---- settings.c ---- */
 
-/* Sampling and stopping, under their OpenAI and vLLM names. Refuses what cannot be honoured. */
+/* Sampling, stopping and the token limit, under their OpenAI and vLLM names. */
 void request_read_settings(struct request *r, const struct fields *f);
-/* Takes the limit from `key`, a literal, if it is there. */
-void request_read_max_tokens(struct request *r, const struct fields *f, const char *key);
-/* Whether request_refuse_unsupported looks at this field. */
+/* Biases a token so far down that it is not sampled. */
+enum status request_ban_token(struct request *r, uint32_t token, struct error *err);
+
+/* ---- steering.c: for a planned request that still has its JSON ---- */
+
+/* Compiles r->constraint, for an answer that is all text. */
+enum status request_shape_text(struct request *r, struct error *err);
+/* The same for a chat, whose answer is then sorted into a message. */
+enum status request_shape_message(struct request *r, struct error *err);
+
+/* ---- unsupported.c ---- */
+
+/* A route honours the fields of one kind and of those before it. */
+enum field_kind { FIELDS_PLAIN, FIELDS_OPENAI, FIELDS_CHAT, FIELDS_UNBUILT };
+
+/* Fails for any other field that would change the answer. */
+void request_refuse_unsupported(const struct fields *f, enum field_kind honoured);
+/* Whether that looks at this field. */
 bool request_may_be_unsupported(const char *key);
-/* Fails for any field that would change the answer and is not built. */
-void request_refuse_unsupported(const struct fields *f);

@@ -7,79 +7,10 @@
 #include "router/api/request.h"
 
 /* The protocol's. */
-enum { MAX_BIASES = 300, MAX_STOP_TOKENS = 64 };
+enum { MAX_BIASES = 300, MAX_STOP_TOKENS = 64, GREATEST_BIAS = 100 };
 
 /* Below this, dividing logits by the temperature could overflow. */
 #define LEAST_TEMPERATURE 1e-5
-
-/* Fields of OpenAI's API or vLLM's that change the answer, with the value that does not. */
-static const struct unsupported {
-    const char *key;
-    const char *harmless; /* as JSON; null and [] always are */
-} unsupported[] = {
-    {"n", "1"},
-    {"best_of", "1"},
-    {"use_beam_search", "false"},
-    {"echo", "false"},
-    {"suffix", "\"\""},
-    {"prompt_logprobs", NULL},
-    {"tools", NULL},
-    {"tool_calls", NULL},
-    {"functions", NULL},
-    {"documents", NULL},
-    {"web_search_options", NULL},
-    {"response_format", "{\"type\": \"text\"}"},
-    {"structured_outputs", NULL},
-    {"guided_json", NULL},
-    {"guided_regex", NULL},
-    {"guided_choice", NULL},
-    {"guided_grammar", NULL},
-    {"reasoning_effort", NULL},
-    {"modalities", "[\"text\"]"},
-    {"audio", NULL},
-    {"bad_words", NULL},
-    {"allowed_token_ids", NULL},
-    {"logits_processors", NULL},
-    {"truncate_prompt_tokens", NULL},
-    {"chat_template", NULL},
-    {"return_tokens_as_token_ids", "false"},
-    {"prompt_embeds", NULL},
-};
-
-static const char *const choices[] = {"tool_choice", "function_call"};
-
-static void refuse(const struct fields *f, const struct unsupported *field) {
-    const json_t *value = fields_get(f, field->key);
-    if (!value || (json_is_array(value) && json_array_size(value) == 0))
-        return;
-    if (!field->harmless) {
-        fields_fail(f, field->key, "is not supported");
-        return;
-    }
-    json_t *harmless = json_loads(field->harmless, JSON_DECODE_ANY, NULL);
-    if (!json_equal(value, harmless))
-        fields_fail(f, field->key, "is not supported, except as %s", field->harmless);
-    json_decref(harmless);
-}
-
-bool request_may_be_unsupported(const char *key) {
-    bool found = false;
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
-        found |= strcmp(unsupported[i].key, key) == 0;
-    for (size_t i = 0; i < COUNT_OF(choices); i++)
-        found |= strcmp(choices[i], key) == 0;
-    return found;
-}
-
-void request_refuse_unsupported(const struct fields *f) {
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
-        refuse(f, &unsupported[i]);
-    for (size_t i = 0; i < COUNT_OF(choices); i++) {
-        const json_t *choice = fields_get(f, choices[i]);
-        if (choice && !request_is_word(choice, "none") && !request_is_word(choice, "auto"))
-            fields_fail(f, choices[i], "is not supported, except as \"none\" or \"auto\"");
-    }
-}
 
 static void read_logit_bias(struct request *r, const struct fields *f) {
     struct fields biases = fields_child(f, "logit_bias");
@@ -103,8 +34,26 @@ static void read_logit_bias(struct request *r, const struct fields *f) {
             fields_fail(f, "logit_bias", "has the key '%.20s', which is no token id from 0 to %u",
                         key, vocab_size - 1);
         s->bias_tokens[s->n_bias_tokens++] = (uint32_t)token;
-        s->bias_values[s->n_bias_values++] = (float)fields_number(&biases, key, -100, 100, 0);
+        s->bias_values[s->n_bias_values++] =
+            (float)fields_number(&biases, key, -GREATEST_BIAS, GREATEST_BIAS, 0);
     }
+}
+
+enum status request_ban_token(struct request *r, uint32_t token, struct error *err) {
+    Pb__Sampling *s = &r->sampling;
+    size_t at = 0;
+    while (at < s->n_bias_tokens && s->bias_tokens[at] != token)
+        at++;
+    if (at == MAX_BIASES)
+        return error_set(err, ST_INVALID,
+                         "logit_bias may hold at most %d tokens beside tool_choice",
+                         MAX_BIASES - 1);
+    s->n_bias_tokens = s->n_bias_values = MAX(s->n_bias_tokens, at + 1);
+    s->bias_tokens = xrealloc(s->bias_tokens, s->n_bias_tokens, sizeof *s->bias_tokens);
+    s->bias_values = xrealloc(s->bias_values, s->n_bias_values, sizeof *s->bias_values);
+    s->bias_tokens[at] = token;
+    s->bias_values[at] = -GREATEST_BIAS;
+    return ST_OK;
 }
 
 static void read_sampling(struct request *r, const struct fields *f) {
@@ -163,21 +112,25 @@ static void read_stop_tokens(struct request *r, const struct fields *f) {
     r->settings.n_stop_tokens = count;
 }
 
+static void read_max_tokens(struct request *r, const struct fields *f) {
+    static const char *const keys[] = {"max_tokens", "max_new_tokens", "max_completion_tokens",
+                                       "max_output_tokens"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        if (!fields_get(f, keys[i]))
+            continue;
+        r->settings.max_tokens = (uint32_t)fields_int(f, keys[i], 1, INT32_MAX, 1);
+        r->max_tokens_field = keys[i];
+    }
+}
+
 void request_read_settings(struct request *r, const struct fields *f) {
-    request_refuse_unsupported(f);
     read_sampling(r, f);
     read_stop_strings(r, f);
     read_stop_tokens(r, f);
+    read_max_tokens(r, f);
     request_read_cache_fields(r, f);
     r->settings.min_tokens = (uint32_t)fields_int(f, "min_tokens", 0, INT32_MAX, 0);
     r->settings.priority = (int32_t)fields_int(f, "priority", INT32_MIN, INT32_MAX, 0);
     r->answer.include_stop = fields_bool(f, "include_stop_str_in_output", false);
     r->answer.detokenizer.skip_special_tokens = fields_bool(f, "skip_special_tokens", true);
-}
-
-void request_read_max_tokens(struct request *r, const struct fields *f, const char *key) {
-    if (!fields_get(f, key))
-        return;
-    r->settings.max_tokens = (uint32_t)fields_int(f, key, 1, INT32_MAX, 1);
-    r->max_tokens_field = key;
 }

@@ -46,21 +46,65 @@ static void find_stop_string(struct answer *a, size_t at) {
     }
 }
 
+/* Moves the ready text to the message, with the markers in their places. */
+static void feed_message(struct answer *a) {
+    size_t at = 0, n_fed = 0, end = a->n_ready;
+    const char *text = a->text.data ? a->text.data : "";
+    for (; n_fed < a->n_markers && a->markers[n_fed].end <= end; n_fed++) {
+        message_push_text(&a->message, text + at, a->markers[n_fed].begin - at);
+        message_push_marker(&a->message, a->markers[n_fed].marker);
+        at = a->markers[n_fed].end;
+    }
+    if (!a->finish && n_fed < a->n_markers)
+        end = MIN(end, a->markers[n_fed].begin);
+    message_push_text(&a->message, text + at, end - at);
+    buf_drop(&a->text, end);
+    a->n_ready = 0;
+    a->n_markers -= n_fed;
+    for (size_t i = 0; (n_fed || end) && i < a->n_markers; i++) {
+        struct marker_at next = a->markers[n_fed + i];
+        a->markers[i] = (struct marker_at){next.marker, next.begin - end, next.end - end};
+    }
+    if (a->message.done) {
+        a->finish = FINISH_STOP;
+        a->stop_string = NULL;
+    }
+    if (a->finish)
+        message_finish(&a->message, a->finish == FINISH_STOP && !a->stop_string);
+}
+
+static void append_token(struct answer *a) {
+    const struct chat_format *format = a->message.rules.format;
+    enum marker marker = format ? chat_format_marker(format, a->last_token) : MARKER_NONE;
+    if (marker != MARKER_NONE)
+        detokenizer_finish(&a->detokenizer, &a->text);
+    size_t begin = a->text.len;
+    if (!a->by_stop_token || a->include_stop)
+        detokenizer_push(&a->detokenizer, a->last_token, &a->text);
+    if (marker == MARKER_NONE)
+        return;
+    a->markers = xgrow(a->markers, &a->markers_capacity, a->n_markers + 1, sizeof *a->markers);
+    a->markers[a->n_markers++] = (struct marker_at){marker, begin, a->text.len};
+}
+
 void answer_push(struct answer *a, const Pb__Output *output) {
     record(a, output);
-    bool stop_token = output->finish == PB__FINISH__FINISH_STOP;
-    if (stop_token)
+    a->by_stop_token = output->finish == PB__FINISH__FINISH_STOP;
+    if (a->by_stop_token)
         a->finish = FINISH_STOP;
     else if (output->finish == PB__FINISH__FINISH_LENGTH || a->n_tokens == a->max_tokens)
         a->finish = FINISH_LENGTH;
 
     size_t old_len = a->text.len;
-    if (!stop_token || a->include_stop)
-        detokenizer_push(&a->detokenizer, a->last_token, &a->text);
+    append_token(a);
     if (a->finish)
         detokenizer_finish(&a->detokenizer, &a->text);
+    a->n_bytes += a->text.len - old_len;
     find_stop_string(a, old_len);
     a->n_ready = a->text.len - (a->finish || a->include_stop ? 0 : stops_in_doubt(&a->stops));
+    a->n_reasoning_tokens += a->message.place == IN_REASONING;
+    if (a->message.rules.format)
+        feed_message(a);
 }
 
 void answer_close(struct answer *a) {
@@ -69,16 +113,21 @@ void answer_close(struct answer *a) {
     a->finish = FINISH_LENGTH;
     detokenizer_finish(&a->detokenizer, &a->text);
     a->n_ready = a->text.len;
+    if (a->message.rules.format)
+        feed_message(a);
 }
 
 void answer_sent(struct answer *a) {
     buf_drop(&a->text, a->n_ready);
     a->n_ready = 0;
     a->n_new = 0;
+    message_sent(&a->message);
 }
 
 void answer_free(struct answer *a) {
     stops_free(&a->stops);
     buf_free(&a->text);
+    message_free(&a->message);
+    free(a->markers);
     free(a->picks);
 }

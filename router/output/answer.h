@@ -4,6 +4,7 @@
 
 #include "lib/text/detokenizer.h"
 #include "proto/tessera.pb-c.h"
+#include "router/output/message.h"
 #include "router/output/stops.h"
 
 enum finish { FINISH_NONE, FINISH_STOP, FINISH_LENGTH };
@@ -13,17 +14,28 @@ struct pick {
     float logprob;
 };
 
+/* A marker's token, by where its text lies in the answer's. */
+struct marker_at {
+    enum marker marker;
+    size_t begin, end;
+};
+
 /* Set the first group of fields and leave the rest zero. */
 struct answer {
     struct detokenizer detokenizer;
     struct stops stops;
     bool include_stop; /* in the text */
     uint32_t min_tokens, max_tokens, top_logprobs;
+    struct message message; /* once it is begun, the ready text goes there */
 
-    uint32_t n_tokens; /* in all */
+    uint32_t n_tokens, n_reasoning_tokens; /* in all */
+    size_t n_bytes;
     enum finish finish;
     const struct stop *stop_string; /* what ended it, or NULL */
+    bool by_stop_token;
     int32_t last_token;
+    struct marker_at *markers; /* that the message has yet to get */
+    size_t n_markers, markers_capacity;
 
     /* What has come since answer_sent. */
     struct buf text;

@@ -4,12 +4,12 @@
 
 #include "lib/base/utf8.h"
 
-static void put_ascii(struct buf *out, char c) {
+void json_out_escaped(struct buf *out, char c) {
     static const char plain[] = "\"\\\n\r\t", escaped[] = "\"\\nrt";
     const char *special = memchr(plain, c, sizeof plain - 1);
     if (special)
         buf_append(out, (char[]){'\\', escaped[special - plain]}, 2);
-    else if (c < ' ')
+    else if ((unsigned char)c < ' ')
         buf_printf(out, "\\u%04x", c);
     else
         buf_putc(out, c);
@@ -24,7 +24,7 @@ size_t json_out_bytes(struct buf *out, const char *bytes, size_t len) {
         if (n <= 0)
             buf_puts(out, "\xEF\xBF\xBD");
         else if (n == 1)
-            put_ascii(out, bytes[at]);
+            json_out_escaped(out, bytes[at]);
         else if (c == 0x85 || c == 0x2028 || c == 0x2029) /* some clients split lines at these */
             buf_printf(out, "\\u%04x", c);
         else

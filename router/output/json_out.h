@@ -7,6 +7,8 @@
 
 /* Quotes any bytes; those that are not UTF-8 become U+FFFD. Returns the number of characters. */
 size_t json_out_bytes(struct buf *out, const char *bytes, size_t len);
+/* One byte of valid UTF-8, inside a string. */
+void json_out_escaped(struct buf *out, char c);
 /* NULL is null. */
 void json_out_string(struct buf *out, const char *text);
 /* JSON has no infinity, so the least is -9999, as in OpenAI's API. */

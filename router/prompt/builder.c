@@ -163,6 +163,15 @@ static enum status parse_flag(const char *name, const char *text, json_t **out, 
                                 : error_set(err, ST_INVALID, "--%s must be a JSON object", name);
 }
 
+static void find_format(struct prompt_builder *b) {
+    chat_format_find(&b->format, &b->chat, b->tokenizer);
+    /* Qwen's name for the switch serves for every model. */
+    const char *name = b->format.reasoning_switch;
+    json_t *given = json_object_get(b->chat.variables, "enable_thinking");
+    if (name && given && !json_object_get(b->chat.variables, name))
+        json_object_set(b->chat.variables, name, given);
+}
+
 struct flag_objects {
     json_t *template_kwargs, *processor_kwargs;
 };
@@ -183,6 +192,7 @@ static enum status load(struct prompt_builder *b, const struct checkpoint *ckpt,
     b->model.three_planes = family->three_planes;
     b->chat.content = family->content;
     TRY(chat_open(&b->chat, ckpt->dir, options->chat_template, flags->template_kwargs, err));
+    find_format(b);
     err->code = ST_OK;
     TRY(read_text_model(b, ckpt, err));
     TRY(b->pictures ? read_picture_settings(b, ckpt, err) : find_placeholder(b, ckpt, err));

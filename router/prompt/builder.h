@@ -4,6 +4,7 @@
 
 #include "lib/text/tokenizer.h"
 #include "router/prompt/chat.h"
+#include "router/prompt/chat_format.h"
 
 struct prompt_builder {
     struct prompt_model model;
@@ -11,6 +12,7 @@ struct prompt_builder {
     const struct family *family;
     struct tokenizer *tokenizer;
     struct chat chat;
+    struct chat_format format;
 
     /* NULL, and the rest unset, for a checkpoint with no tower. */
     const struct picture_rules *pictures;

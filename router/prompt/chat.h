@@ -8,6 +8,7 @@
 
 struct chat {
     struct chat_template *template; /* NULL if the checkpoint has none */
+    char *source;                   /* its text */
     json_t *variables;              /* the special tokens' spellings, and the default kwargs */
     enum content_form content;
 };

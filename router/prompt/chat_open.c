@@ -10,6 +10,7 @@
 
 static enum status compile(struct chat *chat, const char *source, size_t len, const char *origin,
                            struct error *err) {
+    chat->source = xmemdup(source, len);
     chat->template = template_compile(source, len, err);
     return chat->template ? ST_OK : error_prefix(err, "the chat template in %s", origin);
 }
@@ -92,5 +93,6 @@ enum status chat_open(struct chat *chat, const char *dir, const char *template_f
 
 void chat_close(struct chat *chat) {
     template_free(chat->template);
+    free(chat->source);
     json_decref(chat->variables);
 }

@@ -1,0 +1,155 @@
+/* What decides the shape of an answer: whether it has reasoning, and the grammar that holds it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "lib/base/macros.h"
+#include "router/api/conversation.h"
+
+void conversation_offer(struct request *r, const struct fields *f, const char *name,
+                        json_t *value) {
+    struct prompt_chat *chat = &r->input.chat;
+    if (!chat->template_kwargs) {
+        json_object_set_new((json_t *)f->object, "chat_template_kwargs", json_object());
+        chat->template_kwargs = fields_get(f, "chat_template_kwargs");
+    }
+    json_t *given = json_object_get(chat->template_kwargs, name);
+    if (given && !json_is_null(given))
+        json_decref(value);
+    else
+        json_object_set_new((json_t *)chat->template_kwargs, name, value);
+}
+
+/* What the fields read so far say of reasoning. */
+struct wish {
+    bool on;
+    const char *key; /* NULL if none has said anything */
+};
+
+static void note_wish(struct wish *wish, const struct fields *f, const char *key, bool on) {
+    if (wish->key && wish->on != on)
+        fields_fail(f, key, "turns reasoning %s, and %s turns it %s", on ? "on" : "off", wish->key,
+                    on ? "off" : "on");
+    *wish = (struct wish){on, key};
+}
+
+static void read_switch(struct wish *wish, const struct fields *f, const char *key) {
+    if (fields_get(f, key))
+        note_wish(wish, f, key, fields_bool(f, key, true));
+}
+
+static void read_effort(struct wish *wish, const struct fields *f, const char *key) {
+    static const char *const efforts[] = {"none", "minimal", "low", "medium",
+                                          "high", "xhigh",   "max"};
+    const char *effort = fields_string(f, key, NULL);
+    for (size_t i = 0; effort && i < COUNT_OF(efforts); i++) {
+        if (strcasecmp(effort, efforts[i]) == 0) {
+            note_wish(wish, f, key, i > 0);
+            return;
+        }
+    }
+    if (effort)
+        fields_fail(f, key, "must be none, minimal, low, medium, high, xhigh or max");
+}
+
+/* OpenRouter's `reasoning`, and the `thinking` of DeepSeek and Anthropic. */
+static void read_other_apis(struct request *r, struct wish *wish, const struct fields *f) {
+    struct fields reasoning = fields_child(f, "reasoning"), thinking = fields_child(f, "thinking");
+    read_effort(wish, &reasoning, "effort");
+    read_switch(wish, &reasoning, "enabled");
+    r->hide_reasoning |= fields_bool(&reasoning, "exclude", false);
+    const char *type = fields_string(&thinking, "type", NULL);
+    if (type)
+        note_wish(wish, f, "thinking", strcmp(type, "disabled") != 0);
+    if (fields_get(&reasoning, "max_tokens"))
+        fields_fail(&reasoning, "max_tokens",
+                    "is not supported: reasoning has no limit of its own");
+    if (fields_get(&thinking, "budget_tokens"))
+        fields_fail(&thinking, "budget_tokens",
+                    "is not supported: reasoning has no limit of its own");
+}
+
+void conversation_read_reasoning(struct request *r, const struct fields *f) {
+    struct wish wish = {0};
+    read_effort(&wish, f, "reasoning_effort");
+    if (wish.key)
+        conversation_offer(r, f, wish.key, json_incref(fields_get(f, wish.key)));
+    const char *name = request_format(r)->reasoning_switch;
+    if (!name) /* there is nothing to switch */
+        return;
+    struct fields kwargs = fields_child(f, "chat_template_kwargs");
+    r->hide_reasoning = !fields_bool(f, "include_reasoning", true);
+    read_switch(&wish, f, "enable_thinking");
+    read_other_apis(r, &wish, f);
+    read_effort(&wish, &kwargs, "reasoning_effort");
+    read_switch(&wish, &kwargs, "enable_thinking");
+    read_switch(&wish, &kwargs, "thinking");
+    read_switch(&wish, &kwargs, "reasoning");
+    if (wish.key)
+        conversation_offer(r, f, name, json_boolean(wish.on));
+    else /* a null must not hide the default */
+        json_object_del((json_t *)kwargs.object, name);
+}
+
+void conversation_read_format(struct request *r, const struct fields *f) {
+    struct constraint *c = &r->constraint;
+    if (!request_format(r)->shows_response_format || f->err->code != ST_OK ||
+        (c->content != CONTENT_OBJECT && c->content != CONTENT_SCHEMA))
+        return;
+    char *schema = c->content == CONTENT_SCHEMA
+                       ? json_dumps(c->rule, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15))
+                       : NULL;
+    conversation_offer(r, f, "response_format",
+                       json_pack("{ssss*}", "type", "json_object", "json_schema", schema));
+    free(schema);
+}
+
+/* A grammar knows markers only as tokens, and starts where an answer does. */
+static enum status check_enforceable(const struct request *r, const struct answer_frame *frame,
+                                     struct error *err) {
+    const struct constraint *c = &r->constraint;
+    const char *field = c->must_call ? "tool_choice" : c->content ? c->field : NULL;
+    if (field && r->input.chat.continue_final_message)
+        return error_set(err, ST_INVALID, "%s cannot stand beside continue_final_message", field);
+    if (field && ((c->tools && !frame->calls) || (c->in_reasoning && frame->reasoning_end < 0)))
+        return error_set(err, ST_INVALID,
+                         "%s cannot be enforced: the tokenizer has no tokens for the chat "
+                         "template's markers",
+                         field);
+    return ST_OK;
+}
+
+static enum status compile(struct request *r, const struct answer_frame *frame, struct error *err) {
+    r->constraint.min_tokens = r->settings.min_tokens;
+    if (r->constraint.must_call && frame->calls)
+        return error_set(err, ST_INVALID, "tool_choice is supported only as none or auto");
+    r->settings.grammar = (ProtobufCBinaryData){r->grammar.len, (uint8_t *)r->grammar.data};
+    return ST_OK;
+}
+
+enum status request_shape_text(struct request *r, struct error *err) {
+    struct answer_frame frame = chat_format_frame(r->service->builder);
+    frame.reasoning_end = frame.text_start = frame.text_end = frame.call_start = frame.call_end =
+        -1;
+    frame.calls = CALL_SYNTAX_NONE;
+    return compile(r, &frame, err);
+}
+
+enum status request_shape_message(struct request *r, struct error *err) {
+    const struct prompt_builder *builder = r->service->builder;
+    struct constraint *c = &r->constraint;
+    struct answer_frame frame = chat_format_frame(builder);
+    c->in_reasoning = chat_format_in_reasoning(builder, r->prompt.tokens, r->prompt.n_tokens);
+    TRY(check_enforceable(r, &frame, err));
+    /* Under tool_choice "none" the model sees the tools, but cannot begin a call. */
+    if (r->input.chat.tools && !c->tools && frame.call_start >= 0)
+        TRY(request_ban_token(r, (uint32_t)frame.call_start, err));
+    if (!frame.calls || r->input.chat.continue_final_message)
+        c->tools = NULL;
+    TRY(compile(r, &frame, err));
+    r->answer.message = message_begin((struct message_rules){.format = request_format(r),
+                                                             .tools = r->tools,
+                                                             .in_reasoning = c->in_reasoning,
+                                                             .exact = r->grammar.len > 0,
+                                                             .one_call = c->one_call});
+    return ST_OK;
+}
