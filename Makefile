@@ -1,6 +1,6 @@
 # make            build the programs, and the CUDA backend if there is nvcc
 # make run        install what is missing, build, pull MODEL and serve it with ARGS
-# make test       unit and end-to-end tests; also lint, parity, test-e2e, test-gpu, bench and soak
+# make test       all quick tests; also lint, parity, test-e2e, test-gpu, fuzz, bench and soak
 # make deps       install the system packages for all of those
 # make install    into PREFIX, under DESTDIR
 # make dist       a tarball that runs without installing anything
@@ -22,12 +22,12 @@ ifeq ($(MAKELEVEL),0)
 MAKEFLAGS += --jobs=$(shell nproc)
 endif
 # Several goals run in the order given: `make clean all` and `make lint test` would otherwise race.
-ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter bench clean deb deps dist lint parity run soak test \
-                                                test-e2e test-gpu,$(MAKECMDGOALS))),)
+ifneq ($(and $(word 2,$(MAKECMDGOALS)),$(filter bench clean deb deps dist fuzz lint parity run soak \
+                                                test test-e2e test-gpu,$(MAKECMDGOALS))),)
 .NOTPARALLEL:
 endif
 
-include mk/build.mk mk/cuda.mk mk/check.mk mk/ship.mk
+include mk/build.mk mk/cuda.mk mk/check.mk mk/fuzz.mk mk/ship.mk
 
 .PHONY: all programs clean
 all: programs $(CUDA_LIBRARY)

@@ -11,9 +11,14 @@ declare -A groups=(
              libprotobuf-c-dev libssl-dev libsystemd-dev libutf8proc-dev libwebp-dev pkgconf
              protobuf-c-compiler zlib1g-dev"
     [deb]="dpkg-dev"
-    [test]="dpkg-dev iproute2 libcmocka-dev nftables prometheus python3-venv systemd"
+    [test]="clang-14 dpkg-dev iproute2 libclang-rt-14-dev libcmocka-dev nftables openssl prometheus
+            python3-venv systemd"
     [lint]="clang-format-14 clang-tidy-14 shellcheck"
 )
+# For the playground's tests, which are skipped without it. Ubuntu has it only as a snap.
+if grep -qsx ID=debian /etc/os-release; then
+    groups[test]+=" chromium"
+fi
 
 wanted=()
 for group in "$@"; do

@@ -26,6 +26,7 @@ test:
 	@$(DEPS) build test
 	@$(MAKE) test-programs $(TEST_ENV)
 	@$(MAKE) unit-tests SANITIZE=1 BUILD=$(BUILD)/sanitize
+	@$(MAKE) fuzzers
 	@$(IN_BUILD) $(TEST_PYTHON) tests/run.py $(UNIT_TESTS) \
 	    $(patsubst $(BUILD)/%,$(BUILD)/sanitize/%,$(UNIT_TESTS))
 

@@ -1,4 +1,4 @@
-"""Runs the cmocka programs named on the command line, then tests/e2e, and adds up the results."""
+"""Runs and counts the named cmocka programs, then the fuzzers and tests/e2e."""
 
 import os
 import re
@@ -40,12 +40,12 @@ def run_unit_test(program: str) -> Counter[str]:
     return counts
 
 
-def run_end_to_end_tests() -> Counter[str]:
+def run_pytest() -> Counter[str]:
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "tests/e2e", f"--junit-xml={report}"]
-        status = subprocess.run(command).returncode
+        command = [sys.executable, "-m", "pytest", "tests/fuzz", "tests/e2e"]
+        status = subprocess.run([*command, f"--junit-xml={report}"]).returncode
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
             marks = {child.tag for child in case}
             if marks & {"failure", "error"}:
@@ -58,7 +58,7 @@ def run_end_to_end_tests() -> Counter[str]:
 def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         counts = sum(pool.map(run_unit_test, sys.argv[1:]), Counter[str]())
-    counts += run_end_to_end_tests()
+    counts += run_pytest()
     if counts["skipped"]:
         print(f"{counts['skipped']} skipped")
     print(f"{counts['passed']} passed, {counts['failed']} failed")

@@ -3,12 +3,18 @@
 const log = byId("log");
 let conversation = []; // as the API takes it
 let replying = null; // the AbortController of the reply that is coming
+let followed = false; // a frame is on its way
 
-// Follows the end of the log, unless the reader has scrolled away from it.
-function following(change) {
+// Before a change: keeps the log's end in view, unless the reader has scrolled away from it.
+// Measuring lays the page out, so it is done once a frame and not for each token.
+function follow() {
+  if (followed) return;
+  followed = true;
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
+  requestAnimationFrame(() => {
+    followed = false;
+    if (atEnd) log.scrollTop = log.scrollHeight;
+  });
 }
 
 function showProblem(text) {
@@ -59,15 +65,18 @@ class Reply {
     this.article.append(element("p", className, text));
   }
 
-  async read(response) {
+  async read(response, signal) {
     const began = performance.now();
     for await (const { choices, usage } of eventsOf(response)) {
-      following(() => {
-        if (choices.length) return this.add(choices[0]);
+      signal.throwIfAborted();
+      follow();
+      if (choices.length) {
+        this.add(choices[0]);
+      } else {
         log.querySelectorAll(".timing").forEach((older) => (older.open = false));
         const header = response.headers.get("Server-Timing");
         this.article.append(timingOf(header, performance.now() - began, usage));
-      });
+      }
     }
   }
 
@@ -108,16 +117,18 @@ async function send() {
   let response;
   try {
     response = await call("v1/chat/completions", requestFor([...turns, question]), replying.signal);
-    await reply.read(response);
+    await reply.read(response, replying.signal);
   } catch (error) {
     const problem = replying.signal.aborted ? "" : explain(error);
     if (response) {
-      following(() => reply.note(problem ? "problem" : "note", problem || "Stopped."));
+      follow();
+      reply.note(problem ? "problem" : "note", problem || "Stopped.");
     } else if (turns === conversation) {
       takeBack(text, pictures, [asked, reply.article]);
       showProblem(problem);
     }
   }
+  reply.article.normalize();
   if (response) turns.push(question, reply.message);
   reply.article.removeAttribute("aria-busy");
   setReplying(null);

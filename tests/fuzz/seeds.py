@@ -1,0 +1,150 @@
+"""The inputs that each fuzzer starts from: valid ones, made from the tests' own fixtures."""
+
+import io
+import json
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from PIL import Image
+
+from api_tools import multipart
+from cluster import FIXTURES
+
+Seeds = Iterator[bytes]
+SEEDS: dict[str, Callable[[], Seeds]] = {}
+
+
+def fuzzer(seeds: Callable[[], Seeds]) -> Callable[[], Seeds]:
+    SEEDS[seeds.__name__.removesuffix("_seeds")] = seeds
+    return seeds
+
+
+def dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def exif(orientation: int) -> Any:
+    tags = Image.Exif()
+    tags[0x112] = orientation
+    return tags
+
+
+def picture_file(kind: str = "PNG", mode: str = "RGB", **options: object) -> bytes:
+    file = io.BytesIO()
+    Image.linear_gradient("L").resize((11, 7)).convert(mode).save(file, kind, **options)
+    return file.getvalue()
+
+
+@fuzzer
+def picture_seeds() -> Seeds:
+    yield exif(6).tobytes().removeprefix(b"Exif\0\0")
+    yield b"II*\0" + struct.pack("<IHHHIII", 8, 1, 0x112, 3, 1, 8, 0)
+    for kind in ("PNG", "JPEG", "WEBP"):
+        yield picture_file(kind, exif=exif(5))
+    for mode in ("1", "P", "LA", "RGBA", "I;16"):
+        yield picture_file("PNG", mode)
+    yield picture_file("JPEG", "CMYK", progressive=True)
+    yield picture_file("WEBP", "RGBA", lossless=True)
+    yield picture_file("GIF", "P", transparency=3)
+    for kind in ("PNG", "GIF", "WEBP", "MPO"):
+        yield picture_file(kind, save_all=True, append_images=[Image.new("RGB", (11, 7))])
+
+
+@fuzzer
+def json_seeds() -> Seeds:
+    long = "a" * 1024
+    yield b"\xef\xbb\xbf" + dumps({"a": [1, -2.5e3, None, {"b": '\\"\0é😀'}], "c": True})
+    yield dumps({"url": long, "list": [long + "\\", "\u00000"]})
+    yield dumps({"url": [long], long: 1})
+
+
+@fuzzer
+def form_seeds() -> Seeds:
+    body, headers = multipart(("text", "hi"), ("files", b"\x89PNG\r\n"), ("empty", ""))
+    yield f"{headers['Content-Type']}\n".encode() + body
+    yield b'multipart/form-data; charset=x; boundary="cut"\n' + body
+    yield b"application/x-www-form-urlencoded\ntext=a+b%20c&streaming=false&%zz=%"
+
+
+def tensors(**named: tuple[str, list[int], bytes]) -> tuple[bytes, bytes]:
+    """A safetensors header, and the bytes after it."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    data = b""
+    for name, (kind, shape, values) in named.items():
+        offsets = [len(data), len(data) + len(values)]
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
+        data += values
+    return dumps(header), data
+
+
+@fuzzer
+def safetensors_seeds() -> Seeds:
+    header, data = tensors(
+        a=("F32", [2, 2], bytes(16)),
+        b=("BF16", [], bytes(2)),
+        c=("I64", [0, 3], b""),
+        d=("F8_E4M3", [1, 2, 1], bytes(2)),
+    )
+    yield header + b"\0" + data
+    yield struct.pack("<Q", len(header)) + header + data
+
+
+@fuzzer
+def tokenizer_seeds() -> Seeds:
+    text = "Ab  1234567 isn't\r\n\té😀 <s>中<|IMG_PATCH|>".encode()
+    yield b"\0" + text
+    for path in sorted(FIXTURES.glob("text/*/tokenizer.json")):
+        yield dumps(json.loads(path.read_text())) + b"\0" + text
+
+
+@fuzzer
+def template_seeds() -> Seeds:
+    fixture = json.loads((FIXTURES / "text" / "templates.json").read_text())
+    for case in fixture["cases"]:
+        yield case["template"].encode() + b"\0" + dumps(fixture["variables"])
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
+    for path in sorted(FIXTURES.glob("*/chat_template.jinja")):
+        yield path.read_bytes() + b"\0" + dumps({"messages": messages})
+
+
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+
+def pack(fields: dict[int, Any]) -> bytes:
+    """A Protocol Buffers message, from tessera.proto's field numbers. A list repeats a field."""
+    packed = b""
+    for number, values in fields.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, float):
+                packed += varint(number << 3 | 5) + struct.pack("<f", value)
+            elif isinstance(value, int):
+                packed += varint(number << 3) + varint(value)
+            else:
+                inner = pack(value) if isinstance(value, dict) else value
+                packed += varint(number << 3 | 2) + varint(len(inner)) + inner
+    return packed
+
+
+def exchange(*messages: dict[int, Any]) -> bytes:
+    return b"\xfe".join(map(pack, messages))
+
+
+def released_messages() -> bytes:
+    lines = (FIXTURES / "protocol" / "0.1.0.txt").read_text().splitlines()
+    return b"\xfe".join(map(bytes.fromhex, lines[1::2]))
+
+
+@fuzzer
+def worker_wire_seeds() -> Seeds:
+    key, other = {1: 1, 2: 1}, {1: 2, 2: 1}
+    sampling = {1: 1.0, 2: 5, 3: 1.0, 5: 1.0, 9: [3], 10: [2.0]}
+    text = {1: key, 3: bytes(range(35)), 4: 35, 6: sampling, 7: 20, 8: 2, 9: [7], 10: 1, 11: 2}
+    span = {1: 1, 2: 3, 3: bytes(32)}
+    looking = text | {1: other, 5: span, 13: bytes(105), 14: b"salt", 15: [16, 33]}
+    first_row = {1: other, 5: bytes(8)}
+    last_rows = {1: other, 3: 1, 4: 1, 5: bytes(8)}
+    yield released_messages()
+    yield exchange({20: text}, {22: {1: key, 2: 1}}, {20: text | {1: other}}, {21: {1: key}})
+    yield exchange({20: looking}, {24: first_row}, {20: text}, {24: last_rows})
