@@ -12,7 +12,8 @@ struct members {
     struct dispatch *dispatch;
     struct metrics *metrics;
     const char *fingerprint;
-    char *weights; /* the first member's; only admit uses it */
+    char *weights;      /* the first member's; only admit uses it */
+    bool deterministic; /* likewise */
     uint32_t row_width;
     struct inbox *events;
     struct listener *listener;
@@ -20,8 +21,14 @@ struct members {
 
 /* They hold for the router's life, since its cache outlives the members that filled it. */
 static enum status agree_on_weights(struct members *m, const Pb__Hello *hello, struct error *err) {
-    if (!m->weights)
+    if (!m->weights) {
         m->weights = xstrdup(hello->weights);
+        m->deterministic = hello->deterministic;
+    }
+    if ((bool)hello->deterministic != m->deterministic)
+        return error_set(err, ST_INVALID,
+                         "this %s runs %s --deterministic, unlike the router's first member; to change that, restart the router",
+                         pool_role_name(hello->role), hello->deterministic ? "with" : "without");
     if (strcmp(hello->weights, m->weights) == 0)
         return ST_OK;
     return error_set(err, ST_INVALID,
