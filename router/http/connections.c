@@ -14,7 +14,6 @@ enum {
 };
 
 #define PACE_INTERVAL_NS (5 * NS_PER_MS)
-#define LINGER_NS (10 * NS_PER_S)
 
 struct connection {
     TAILQ_ENTRY(connection) entry;
@@ -58,7 +57,7 @@ static void start_lingering(struct connection *c) {
     shutdown(c->lingering_fd, SHUT_WR);
     take_socket(c, h2o_evloop_socket_create(c->all->accept->ctx->loop, c->lingering_fd,
                                             H2O_SOCKET_FLAG_DONT_READ));
-    c->lingers_until = clock_ns() + LINGER_NS;
+    c->lingers_until = clock_ns() + (uint64_t)(c->all->config->upload_timeout * 1e9);
     h2o_socket_read_start(c->socket, discard_input);
 }
 

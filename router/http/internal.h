@@ -34,7 +34,7 @@ uint32_t connections_count(const struct connections *all);
 /* Between turns of the loop: holds back or releases uploads, to keep them within their memory. */
 void connections_pace_uploads(struct connections *all);
 /* For a request whose body will not be read: once h2o has closed the connection, what still
- * arrives is thrown away for a while. A reset would keep the client from seeing the reply. */
+ * arrives is thrown away, for as long as an upload may take. A reset would hide the reply. */
 void connections_linger(h2o_req_t *req);
 
 /* Leaves NULL if no certificate is configured. The error names the flag. */

@@ -15,7 +15,8 @@ from api_tools import CHAT, Router, assert_refused, multipart, request_head
 from cluster import PATIENCE, Reply, data_url, program
 
 MIB = 1 << 20
-HEADROOM = 400 * MIB
+# h2o doubles its buffer by copying, so a body at the limit has three times that mapped at once.
+HEADROOM = 600 * MIB
 HELLO = b'{"prompt":"x","extra":%s}'
 
 
@@ -70,7 +71,7 @@ def test_the_body(router):
 
 def test_a_chunked_body_is_refused_once_it_is_too_long(router):
     connection = http.client.HTTPConnection(router.host, router.port, timeout=PATIENCE)
-    connection.request("POST", CHAT, (bytes(MIB) for _ in range(600)))
+    connection.request("POST", CHAT, (bytes(MIB) for _ in range(1024)))
     with connection.getresponse() as response:
         assert (response.status, b"--max-body-bytes" in response.read()) == (413, True)
 
@@ -79,7 +80,7 @@ def test_a_head_that_never_ends(router):
     with socket.create_connection((router.host, router.port), PATIENCE) as connection:
         connection.sendall(b"GET /live HTTP/1.1\r\nCookie: ")
         with pytest.raises(ConnectionError):
-            for _ in range(600):
+            for _ in range(1024):
                 connection.sendall(b"x" * MIB)
 
 
