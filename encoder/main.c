@@ -34,18 +34,16 @@ static uint32_t progress_of(const void *runner) {
     return encoder_runner_progress(runner);
 }
 
-static enum status load_and_serve(const struct options *o, const struct checkpoint *ckpt,
+static enum status load_and_serve(const struct options *o, struct checkpoint *ckpt,
                                   struct error *err) {
     struct member *member = member_open(&o->common, &o->member, err);
     if (!member)
         return err->code;
-    char weights[DIGEST_CHARS];
     bool dummy = o->device.load_format == LOAD_DUMMY;
-    struct encoder_runner *runner = encoder_runner_open(ckpt, &o->device, &o->encoder, err);
-    if (runner && checkpoint_digest_weights(ckpt, dummy, weights, err) != ST_OK) {
-        encoder_runner_close(runner);
-        runner = NULL;
-    }
+    struct encoder_runner *runner = NULL;
+    if (checkpoint_open_weights(ckpt, dummy, o->common.lora, err) == ST_OK)
+        runner = encoder_runner_open(ckpt, &o->device, &o->encoder, err);
+    checkpoint_close_weights(ckpt);
     if (!runner)
         return member_leave(member, err->code, err);
     const struct encoder_info *info = encoder_runner_info(runner);
@@ -55,7 +53,7 @@ static enum status load_and_serve(const struct options *o, const struct checkpoi
     hello.device = (char *)info->device;
     hello.fingerprint = (char *)ckpt->fingerprint;
     hello.dummy_weights = dummy;
-    hello.weights = weights;
+    hello.weights = ckpt->weights_digest;
     hello.deterministic = o->device.deterministic;
     hello.row_width = info->row_width;
     hello.max_batch_patches = info->max_patches;
@@ -72,7 +70,8 @@ static enum status run(const struct options *o, struct error *err) {
         return error_set(err, ST_INVALID, "name a model (see --help)");
     struct checkpoint ckpt;
     TRY(checkpoint_open(&ckpt, o->common.model, o->common.revision, err));
-    enum status status = (o->print_gpu_bytes ? print_gpu_bytes : load_and_serve)(o, &ckpt, err);
+    enum status status =
+        o->print_gpu_bytes ? print_gpu_bytes(o, &ckpt, err) : load_and_serve(o, &ckpt, err);
     checkpoint_close(&ckpt);
     return status;
 }

@@ -27,9 +27,7 @@ static enum status join_and_serve(const struct options *o, const struct checkpoi
     hello.device = (char *)info->device;
     hello.fingerprint = (char *)ckpt->fingerprint;
     hello.dummy_weights = o->device.load_format == LOAD_DUMMY;
-    char weights[DIGEST_CHARS];
-    TRY(checkpoint_digest_weights(ckpt, hello.dummy_weights, weights, err));
-    hello.weights = weights;
+    hello.weights = (char *)ckpt->weights_digest;
     hello.row_width = info->hidden;
     hello.max_model_len = info->max_model_len;
     hello.max_num_seqs = info->max_seqs;
@@ -67,7 +65,11 @@ static enum status run(const struct options *o, const struct group *group, struc
     struct checkpoint ckpt;
     if (checkpoint_open(&ckpt, o->common.model, o->common.revision, err) != ST_OK)
         return member_leave(member, err->code, err);
-    struct runner *runner = runner_open(&ckpt, &o->device, &config, err);
+    struct runner *runner = NULL;
+    if (checkpoint_open_weights(&ckpt, o->device.load_format == LOAD_DUMMY, o->common.lora, err) ==
+        ST_OK)
+        runner = runner_open(&ckpt, &o->device, &config, err);
+    checkpoint_close_weights(&ckpt);
     enum status status = !runner       ? err->code
                          : group->rank ? runner_follow(runner, err)
                                        : join_and_serve(o, &ckpt, runner, member, err);

@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <math.h>
 
+enum { RUN = 32 }; /* values converted at once: the compiler vectorises loops of a known length */
+
 static float f16_to_f32(uint16_t half) {
     int exponent = half >> 10 & 31;
     int fraction = half & 1023;
@@ -42,35 +44,51 @@ uint8_t f32_to_f8(float value) {
     return (uint8_t)(sign | (rounded - ((127 - 7) << 3)));
 }
 
-static inline float load(const char *from, enum dtype type, size_t i) {
-    if (type == DTYPE_F8)
-        return f8_to_f32((uint8_t)from[i]);
+static inline __attribute__((always_inline)) void widen(float *to, const char *from,
+                                                        enum dtype type, size_t n) {
+    uint16_t halves[RUN];
     if (type == DTYPE_F32) {
-        float value;
-        memcpy(&value, from + i * sizeof value, sizeof value);
-        return value;
+        memcpy(to, from, n * sizeof *to);
+    } else if (type == DTYPE_F8) {
+        for (size_t i = 0; i < n; i++)
+            to[i] = f8_to_f32((uint8_t)from[i]);
+    } else {
+        memcpy(halves, from, n * sizeof *halves);
+        for (size_t i = 0; type == DTYPE_BF16 && i < n; i++)
+            to[i] = bf16_to_f32(halves[i]);
+        for (size_t i = 0; type == DTYPE_F16 && i < n; i++)
+            to[i] = f16_to_f32(halves[i]);
     }
-    uint16_t half;
-    memcpy(&half, from + i * sizeof half, sizeof half);
-    return type == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+}
+
+static inline __attribute__((always_inline)) void
+convert_run(char *to, enum dtype to_type, const char *from, enum dtype from_type, size_t n) {
+    float values[RUN];
+    uint16_t halves[RUN];
+    widen(values, from, from_type, n);
+    if (to_type == DTYPE_F32) {
+        memcpy(to, values, n * sizeof *values);
+    } else if (to_type == DTYPE_F8) {
+        for (size_t i = 0; i < n; i++)
+            to[i] = (char)f32_to_f8(values[i]);
+    } else {
+        for (size_t i = 0; i < n; i++)
+            halves[i] = f32_to_bf16(values[i]);
+        memcpy(to, halves, n * sizeof *halves);
+    }
 }
 
 void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype from_type, size_t n) {
+    size_t to_size = dtype_size(to_type), from_size = dtype_size(from_type), done = 0;
     if (to_type == from_type) {
-        memcpy(to, from, n * dtype_size(to_type));
-    } else if (to_type == DTYPE_F32) {
-        for (size_t i = 0; i < n; i++) {
-            float value = load(from, from_type, i);
-            memcpy((char *)to + i * sizeof value, &value, sizeof value);
-        }
-    } else if (to_type == DTYPE_F8) {
-        for (size_t i = 0; i < n; i++)
-            ((uint8_t *)to)[i] = f32_to_f8(load(from, from_type, i));
-    } else {
-        assert(to_type == DTYPE_BF16);
-        for (size_t i = 0; i < n; i++) {
-            uint16_t half = f32_to_bf16(load(from, from_type, i));
-            memcpy((char *)to + i * sizeof half, &half, sizeof half);
-        }
+        memcpy(to, from, n * to_size);
+        return;
     }
+    assert(to_type != DTYPE_F16);
+    for (; done + RUN <= n; done += RUN)
+        convert_run((char *)to + done * to_size, to_type, (const char *)from + done * from_size,
+                    from_type, RUN);
+    if (done < n)
+        convert_run((char *)to + done * to_size, to_type, (const char *)from + done * from_size,
+                    from_type, n - done);
 }

@@ -8,6 +8,7 @@
 #include "lib/base/buf.h"
 #include "lib/base/file.h"
 #include "lib/base/macros.h"
+#include "lib/checkpoint/adapter.h"
 #include "lib/checkpoint/hub.h"
 #include "lib/checkpoint/safetensors.h"
 #include "lib/checkpoint/settings.h"
@@ -77,6 +78,7 @@ enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const ch
 }
 
 void checkpoint_close(struct checkpoint *ckpt) {
+    checkpoint_close_weights(ckpt);
     json_decref(ckpt->config);
     free(ckpt->dir);
     *ckpt = (struct checkpoint){0};
@@ -113,29 +115,59 @@ static enum status append_image_settings(struct buf *out, const struct checkpoin
 }
 
 /* Only samples, because hashing every byte would take longer than loading them. */
-static enum status append_weights(struct buf *out, const char *dir, struct error *err) {
-    struct safetensors *files = safetensors_open(dir, err);
-    if (!files)
-        return err->code;
-    size_t count;
-    const struct stored_tensor *tensors = safetensors_list(files, &count);
+static void append_samples(struct buf *out, const struct safetensors *files) {
+    size_t count = 0;
+    const struct stored_tensor *tensors = files ? safetensors_list(files, &count) : NULL;
     size_t n_samples = MIN(count, SAMPLED_TENSORS);
     for (size_t i = 0; i < n_samples; i++) {
         const struct stored_tensor *t = &tensors[i * count / n_samples];
         buf_append(out, t->bytes, MIN(t->n_bytes, SAMPLE_BYTES));
     }
-    safetensors_close(files);
+}
+
+static enum status open_readout(struct checkpoint *ckpt, struct error *err) {
+    ckpt->readout = safetensors_open_file(ckpt->dir, READOUT_FILE, err);
+    if (!ckpt->readout)
+        return err->code;
+    size_t count;
+    const struct stored_tensor *t = safetensors_list(ckpt->readout, &count);
+    if (count != 1 || t->type == DTYPE_F8)
+        return error_set(err, ST_INVALID,
+                         READOUT_FILE " must hold only `weight`, in F32, BF16 or F16");
     return ST_OK;
 }
 
-enum status checkpoint_digest_weights(const struct checkpoint *ckpt, bool dummy,
-                                      char hex[DIGEST_CHARS], struct error *err) {
+static enum status open_files(struct checkpoint *ckpt, bool dummy, const char *lora,
+                              struct error *err) {
+    if (!dummy && !(ckpt->weights = safetensors_open(ckpt->dir, err)))
+        return err->code;
+    if (!dummy && ckpt->has_readout)
+        TRY(open_readout(ckpt, err));
+    if (lora && !(ckpt->adapter = adapter_open(lora, ckpt->weights, err)))
+        return err->code;
+    return ST_OK;
+}
+
+enum status checkpoint_open_weights(struct checkpoint *ckpt, bool dummy, const char *lora,
+                                    struct error *err) {
+    TRY(open_files(ckpt, dummy, lora, err));
     struct buf content = {0};
     buf_append(&content, &dummy, sizeof dummy);
     enum status status = append_image_settings(&content, ckpt, err);
-    if (status == ST_OK && !dummy)
-        status = append_weights(&content, ckpt->dir, err);
-    write_digest(content.data, content.len, hex);
+    append_samples(&content, ckpt->weights);
+    append_samples(&content, ckpt->readout);
+    if (ckpt->has_readout)
+        buf_printf(&content, "%d %d", ckpt->bidirectional, ckpt->readout_is_bf16);
+    adapter_identify(ckpt->adapter, &content);
+    write_digest(content.data, content.len, ckpt->weights_digest);
     buf_free(&content);
     return status;
+}
+
+void checkpoint_close_weights(struct checkpoint *ckpt) {
+    adapter_close(ckpt->adapter);
+    safetensors_close(ckpt->readout);
+    safetensors_close(ckpt->weights);
+    ckpt->adapter = NULL;
+    ckpt->weights = ckpt->readout = NULL;
 }

@@ -1,10 +1,14 @@
-/* checkpoint.h: a model's folder, its config.json and its identity. Read-only once open, so any
- * thread may use it. */
+/* checkpoint.h: a model's folder, its config.json, its files of weights and its identity. But for
+ * the weights it is read-only once open, so any thread may use it. */
 #pragma once
 
 #include "lib/base/json.h"
 
 enum { DIGEST_CHARS = 65 }; /* a SHA-256 in hex, and its NUL */
+
+enum { READOUT_ROWS = 255 };
+
+#define READOUT_FILE "readout.safetensors"
 
 struct checkpoint {
     char *dir;
@@ -15,6 +19,11 @@ struct checkpoint {
     /* From decision_config.json, which marks a checkpoint with a readout in place of a head. */
     bool has_readout, bidirectional;
     bool readout_is_bf16; /* it is rounded to that before use */
+
+    /* From checkpoint_open_weights; each is NULL if there is none. */
+    struct safetensors *weights, *readout;
+    struct adapter *adapter;
+    char weights_digest[DIGEST_CHARS];
 };
 
 /* `model` is a folder, or a Hugging Face name that is already in the hub cache (ST_NOT_FOUND
@@ -29,7 +38,11 @@ bool checkpoint_has_tower(const struct checkpoint *ckpt);
  * The caller releases *out. */
 enum status checkpoint_image_settings(const struct checkpoint *ckpt, json_t **out,
                                       struct error *err);
-/* Tells apart models with one config.json, by the image processor's settings and samples of the
- * weights. With `dummy` no weights are read. */
-enum status checkpoint_digest_weights(const struct checkpoint *ckpt, bool dummy,
-                                      char hex[DIGEST_CHARS], struct error *err);
+
+/* Maps the weights, unless they are `dummy`, and the adapter in the folder `lora`, which may be
+ * NULL. The digest tells apart models with one config.json, by the image processor's settings and
+ * samples of all those files. */
+enum status checkpoint_open_weights(struct checkpoint *ckpt, bool dummy, const char *lora,
+                                    struct error *err);
+/* Lets the files go once they are loaded, and keeps the digest. checkpoint_close does it too. */
+void checkpoint_close_weights(struct checkpoint *ckpt);

@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -32,6 +33,29 @@ struct safetensors {
     struct stored_tensor *tensors; /* sorted by name */
     size_t n_tensors, tensors_capacity;
 };
+
+struct tensor_name tensor_name(const char *fmt, ...) {
+    struct tensor_name name;
+    va_list args;
+    va_start(args, fmt);
+    vsnprintf(name.text, sizeof name.text, fmt, args);
+    va_end(args);
+    return name;
+}
+
+struct tensor_name shape_text(const struct shape *shape) {
+    struct tensor_name out = {"["};
+    size_t len = 1;
+    for (uint32_t i = 0; i < shape->rank; i++)
+        len += (size_t)snprintf(out.text + len, sizeof out.text - len, "%s%llu", i ? ", " : "",
+                                (unsigned long long)shape->dims[i]);
+    out.text[len] = ']';
+    return out;
+}
+
+bool shape_equal(const struct shape *a, const struct shape *b) {
+    return a->rank == b->rank && memcmp(a->dims, b->dims, sizeof a->dims) == 0;
+}
 
 static enum status map_file(const char *path, struct mapping *out, struct error *err) {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -72,7 +96,7 @@ static bool read_shape(const json_t *dims, struct shape *shape, uint64_t *count)
 static enum status read_entry(const json_t *entry, struct mapping body, struct stored_tensor *t,
                               struct error *err) {
     static const char *const type_names[] = {
-        [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16"};
+        [DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16", [DTYPE_F8] = "F8_E4M3"};
     const char *type = json_string_value(json_object_get(entry, "dtype"));
     const json_t *offsets = json_object_get(entry, "data_offsets");
     uint64_t count, begin, end;
@@ -170,11 +194,11 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const struct stored_tensor *)a)->name, ((const struct stored_tensor *)b)->name);
 }
 
-static enum status add_all(struct safetensors *s, const char *dir, struct error *err) {
-    TRY(file_exists(dir, INDEX_FILE) ? add_shards(s, dir, err)
-                                     : add_file(s, dir, "model.safetensors", err));
+static enum status add_all(struct safetensors *s, const char *dir, const char *name,
+                           struct error *err) {
+    TRY(name ? add_file(s, dir, name, err) : add_shards(s, dir, err));
     if (!s->tensors)
-        return error_set(err, ST_INVALID, "the checkpoint in %s holds no tensors", dir);
+        return error_set(err, ST_INVALID, "%s/%s holds no tensors", dir, name ? name : INDEX_FILE);
     qsort(s->tensors, s->n_tensors, sizeof *s->tensors, by_name);
     for (size_t i = 1; i < s->n_tensors; i++)
         if (by_name(&s->tensors[i - 1], &s->tensors[i]) == 0)
@@ -182,12 +206,18 @@ static enum status add_all(struct safetensors *s, const char *dir, struct error 
     return ST_OK;
 }
 
-struct safetensors *safetensors_open(const char *dir, struct error *err) {
+/* With no name, it follows the index. */
+struct safetensors *safetensors_open_file(const char *dir, const char *name, struct error *err) {
     struct safetensors *s = xcalloc(1, sizeof *s);
-    if (add_all(s, dir, err) == ST_OK)
+    if (add_all(s, dir, name, err) == ST_OK)
         return s;
     safetensors_close(s);
     return NULL;
+}
+
+struct safetensors *safetensors_open(const char *dir, struct error *err) {
+    return safetensors_open_file(dir, file_exists(dir, INDEX_FILE) ? NULL : "model.safetensors",
+                                 err);
 }
 
 static enum status add_view(struct safetensors *s, struct mapping file, struct error *err) {
@@ -196,6 +226,9 @@ static enum status add_view(struct safetensors *s, struct mapping file, struct e
     TRY(read_header(s, file, MAX_VIEW_HEADER_BYTES, err));
     if (!s->tensors)
         return error_set(err, ST_INVALID, "the file holds no tensors");
+    for (size_t i = 0; i < s->n_tensors; i++)
+        if (s->tensors[i].type == DTYPE_F8)
+            s->tensors[i].data = NULL;
     qsort(s->tensors, s->n_tensors, sizeof *s->tensors, by_name);
     return ST_OK;
 }
@@ -228,6 +261,13 @@ struct stored_tensor *safetensors_find(const struct safetensors *s, const char *
 const struct stored_tensor *safetensors_list(const struct safetensors *s, size_t *count) {
     *count = s->n_tensors;
     return s->tensors;
+}
+
+bool safetensors_has_start(const struct safetensors *s, const char *start) {
+    for (size_t i = 0; i < s->n_tensors; i++)
+        if (strncmp(s->tensors[i].name, start, strlen(start)) == 0)
+            return true;
+    return false;
 }
 
 void safetensors_skip(struct safetensors *s, const char *start) {

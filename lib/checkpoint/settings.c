@@ -52,3 +52,11 @@ void setting_off(const struct fields *f, const char *key) {
     if (fields_bool(f, key, false))
         fields_fail(f, key, "is true, which is not supported");
 }
+
+void setting_unset(const struct fields *f, const char *key) {
+    const json_t *value = fields_get(f, key);
+    bool container = json_is_object(value) || json_is_array(value);
+    if (container ? json_object_size(value) + json_array_size(value) > 0
+                  : value && !json_is_false(value))
+        fields_fail(f, key, "is set, which is not supported");
+}

@@ -19,3 +19,5 @@ int setting_entry(const struct fields *f, const char *key, uint32_t index,
 void setting_only(const struct fields *f, const char *key, const char *supported);
 /* Refuses the setting if it is true. */
 void setting_off(const struct fields *f, const char *key);
+/* Refuses the setting unless it is absent, null, false or empty. */
+void setting_unset(const struct fields *f, const char *key);

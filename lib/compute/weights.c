@@ -1,48 +1,52 @@
 #include "lib/compute/weights.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
+#include "lib/checkpoint/quantization.h"
+#include "lib/compute/transfer.h"
 
-enum { NAME_LEN = 256, BOUNCE_BYTES = 4 << 20 };
+#define ROOT "model."
 
 struct weights {
     struct device *dev;
+    const struct checkpoint *ckpt;
     struct safetensors *files; /* NULL: dummy weights */
-    char scope[NAME_LEN / 2];
+    struct transfers *transfers;
+    struct quantization quantization;
+    bool rootless; /* stored names lack ROOT */
+    bool warned;
+    char scope[TENSOR_NAME_LEN / 2];
     struct error error;
-};
-
-struct name {
-    char text[NAME_LEN];
 };
 
 struct weights *weights_open(const struct checkpoint *ckpt, struct device *d, bool dummy,
                              struct error *err) {
-    if (json_is_object(json_object_get(ckpt->config, "quantization_config"))) {
-        error_set(err, ST_INVALID,
-                  "config.json: quantization_config is not supported; use a "
-                  "bfloat16, float16 or float32 checkpoint");
-        return NULL;
-    }
-    struct safetensors *files = NULL;
-    if (!dummy && d->op) {
-        files = safetensors_open(ckpt->dir, err);
-        if (!files)
-            return NULL;
-    }
     struct weights *w = xcalloc(1, sizeof *w);
     w->dev = d;
-    w->files = files;
+    w->ckpt = ckpt;
+    if (quantization_read(&w->quantization, ckpt->config, dummy, err) != ST_OK) {
+        free(w);
+        return NULL;
+    }
+    if (!dummy && d->op) {
+        assert(ckpt->weights);
+        w->files = ckpt->weights;
+        w->transfers = transfers_open(d);
+        w->rootless = ckpt->has_readout && !safetensors_has_start(w->files, ROOT);
+    }
     return w;
 }
 
 enum status weights_close(struct weights *w, struct error *err) {
+    transfers_close(w->transfers);
     if (w->error.code == ST_OK && device_status(w->dev, &w->error) == ST_OK && w->files) {
         const char *surplus = safetensors_first_unused(w->files);
         if (surplus)
@@ -53,7 +57,7 @@ enum status weights_close(struct weights *w, struct error *err) {
     enum status status = w->error.code;
     if (status != ST_OK)
         *err = w->error;
-    safetensors_close(w->files);
+    quantization_free(&w->quantization);
     free(w);
     return status;
 }
@@ -65,14 +69,14 @@ void weights_scope(struct weights *w, const char *fmt, ...) {
     va_end(args);
 }
 
-static struct name full_name(const struct weights *w, const char *name) {
-    struct name full;
-    snprintf(full.text, sizeof full.text, "%s%s", w->scope, name);
-    return full;
+struct tensor_name weights_name(const struct weights *w, const char *name) {
+    struct tensor_name full = tensor_name("%s%s", w->scope, name);
+    bool cut = w->rootless && strncmp(full.text, ROOT, strlen(ROOT)) == 0;
+    return cut ? tensor_name("%s", full.text + strlen(ROOT)) : full;
 }
 
 static struct stored_tensor *find(const struct weights *w, const char *name) {
-    struct name full = full_name(w, name);
+    struct tensor_name full = weights_name(w, name);
     return w->files ? safetensors_find(w->files, full.text) : NULL;
 }
 
@@ -80,97 +84,134 @@ bool weights_has(const struct weights *w, const char *name) {
     return find(w, name) != NULL;
 }
 
-void weights_skip(struct weights *w, const char *start) {
-    struct name full = full_name(w, start);
-    if (w->files)
-        safetensors_skip(w->files, full.text);
+bool weights_is_adapted(const struct weights *w, const char *name) {
+    struct tensor_name full = weights_name(w, name);
+    return adapter_touches(w->ckpt->adapter, full.text);
 }
 
-static struct name shape_text(const struct shape *shape) {
-    struct name out = {"["};
-    size_t len = 1;
-    for (uint32_t i = 0; i < shape->rank; i++)
-        len += (size_t)snprintf(out.text + len, sizeof out.text - len, "%s%llu", i ? ", " : "",
-                                (unsigned long long)shape->dims[i]);
-    out.text[len] = ']';
-    return out;
+void weights_skip(struct weights *w, const char *start) {
+    struct tensor_name full = weights_name(w, start);
+    if (w->files)
+        safetensors_skip(w->files, full.text);
 }
 
 struct part {
     struct tensor to;
     struct cut cut;
     float mean, std; /* of dummy values */
-    float offset;    /* added to stored values; only for an F32 vector */
+    float offset;    /* added to stored values */
 };
 
-/* Converts and pads through a small buffer, unless the stored bytes are already what is wanted. */
-static void copy(struct device *d, const struct part *p, const struct stored_tensor *stored) {
-    struct tensor to = p->to, from = {(void *)stored->data, stored->type, .stride = p->cut.cols};
-    from = tensor_cols(tensor_rows(from, (uint32_t)p->cut.first_row, to.rows),
-                       (uint32_t)p->cut.first_col, to.cols);
-    size_t row_bytes = to.cols * dtype_size(to.type);
-    bool dense = to.rows == 1 || (to.cols == to.stride && to.cols == from.stride);
-    if (to.type == from.type && dense && p->offset == 0) {
-        d->op->upload(d, to.data, from.data, to.rows * row_bytes);
-        return;
-    }
-    struct tensor bounce = to;
-    bounce.rows = (uint32_t)MIN(to.rows, MAX(1, BOUNCE_BYTES / row_bytes));
-    bounce.data = xcalloc(tensor_bytes(bounce), 1);
-    for (uint32_t first = 0; first < to.rows; first += bounce.rows) {
-        uint32_t n = MIN(bounce.rows, to.rows - first);
-        for (size_t r = 0; r < n; r++)
-            dtype_convert(tensor_row(bounce, r), to.type, tensor_row(from, first + r), from.type,
-                          to.cols);
-        for (size_t c = 0; p->offset != 0 && c < to.cols; c++)
-            ((float *)bounce.data)[c] += p->offset;
-        size_t bytes = to.rows == 1 ? row_bytes : tensor_bytes(tensor_rows(to, first, n));
-        d->op->upload(d, tensor_row(to, first), bounce.data, bytes);
-    }
-    free(bounce.data);
+/* The scales of an FP8 tensor, as a matrix of their own. */
+static struct tensor scales_of(struct tensor t) {
+    bool blocks = t.scale_stride > 0;
+    return (struct tensor){t.scales, DTYPE_F32, blocks ? CEIL_DIV(t.rows, SCALE_BLOCK) : t.rows,
+                           blocks ? CEIL_DIV(t.cols, SCALE_BLOCK) : 1,
+                           .stride = blocks ? t.scale_stride : 1};
 }
 
-static uint64_t name_seed(const char *name) {
+static void make_up(struct device *d, const char *name, const struct part *p) {
     uint64_t seed = 0;
     for (const char *c = name; *c; c++)
         seed = rng_at(seed, (unsigned char)*c);
-    return seed;
+    if (p->to.type == DTYPE_F8) /* uniform values lie within two deviations */
+        d->op->fill_random(d, &(struct random_op){scales_of(p->to), .mean = 2 * p->std / F8_MAX});
+    d->op->fill_random(d, &(struct random_op){p->to, seed,
+                                              p->cut.first_row * p->cut.cols + p->cut.first_col,
+                                              p->cut.cols, p->mean, p->std});
 }
 
-static bool has_shape(const struct stored_tensor *stored, const struct part *p) {
+static enum status check_stored(const struct stored_tensor *stored, const char *name,
+                                const struct cut *cut, struct error *err) {
+    if (!stored)
+        return error_set(err, ST_INVALID, "tensor %s is missing from the checkpoint", name);
     struct shape shape = stored->shape;
-    if (p->cut.may_be_longer)
-        shape.dims[0] = MIN(shape.dims[0], p->cut.shape.dims[0]);
-    return shape.rank == p->cut.shape.rank &&
-           memcmp(shape.dims, p->cut.shape.dims, sizeof shape.dims) == 0;
+    if (cut->may_be_longer)
+        shape.dims[0] = MIN(shape.dims[0], cut->shape.dims[0]);
+    if (!shape_equal(&shape, &cut->shape)) {
+        struct tensor_name has = shape_text(&stored->shape), wanted = shape_text(&cut->shape);
+        return error_set(err, ST_INVALID, "tensor %s has shape %s, but config.json implies %s",
+                         name, has.text, wanted.text);
+    }
+    if (!stored->data)
+        return error_set(err, ST_INVALID,
+                         "tensor %s is %s; BF16, F16, F32 and F8_E4M3 are supported", name,
+                         stored->type_name);
+    return ST_OK;
+}
+
+static struct tensor on_host(const struct stored_tensor *stored, uint64_t cols) {
+    return (struct tensor){(void *)stored->data, stored->type, .stride = cols};
+}
+
+static enum status find_scales(struct weights *w, const struct stored_tensor *values,
+                               struct transfer *t) {
+    const struct quantization *q = &w->quantization;
+    struct cut cut = {.shape = values->shape};
+    uint64_t *dims = cut.shape.dims + MAX(cut.shape.rank, 2) - 2;
+    if (q->scaling == SCALING_NONE || dims[1] != t->from.stride)
+        return error_set(&w->error, ST_INVALID,
+                         "tensor %s is F8_E4M3, which only the matrices of a checkpoint with a "
+                         "quantization_config may be",
+                         values->name);
+    t->block = q->scaling == SCALING_BLOCKS ? SCALE_BLOCK : 0;
+    dims[0] = CEIL_DIV(dims[0], MAX(t->block, 1));
+    dims[1] = t->block ? CEIL_DIV(dims[1], t->block) : 1;
+    struct tensor_name name = tensor_name("%s%s", values->name, q->scale_suffix);
+    struct stored_tensor *scales = safetensors_find(w->files, name.text);
+    TRY(check_stored(scales, name.text, &cut, &w->error));
+    scales->used = true;
+    t->scales = on_host(scales, dims[1]);
+    return ST_OK;
+}
+
+static void keep_eight_bits(struct weights *w, struct transfer t) {
+    uint32_t side = MAX(t.block, 1);
+    assert(t.first_row % side == 0 && t.first_col % side == 0);
+    transfers_add(w->transfers, &(struct transfer){scales_of(t.to), t.scales, t.first_row / side,
+                                                   .first_col = t.block ? t.first_col / side : 0});
+    t.scales.data = NULL;
+    transfers_add(w->transfers, &t);
+}
+
+static enum status read_part(struct weights *w, const char *name, const struct part *p) {
+    const char *stored_name = p->cut.tied_to ? p->cut.tied_to : name;
+    struct stored_tensor *stored = safetensors_find(w->files, stored_name);
+    TRY(check_stored(stored, stored_name, &p->cut, &w->error));
+    stored->used = true;
+    struct change change = adapter_change(w->ckpt->adapter, name);
+    struct transfer t = {p->to,
+                         on_host(stored, p->cut.cols),
+                         p->cut.first_row,
+                         p->cut.first_col,
+                         .update = change.update,
+                         .offset = p->offset};
+    if (stored->type == DTYPE_F8)
+        TRY(find_scales(w, stored, &t));
+    if (change.replacement) {
+        t.from = on_host(change.replacement, p->cut.cols);
+        t.scales.data = NULL;
+    }
+    if (p->to.type != DTYPE_F8)
+        transfers_add(w->transfers, &t);
+    else if (t.scales.data)
+        keep_eight_bits(w, t);
+    else
+        return error_set(
+            &w->error, ST_INVALID,
+            "tensor %s is %s, but is multiplied together with FP8 ones, so it must be FP8 too",
+            name, stored->type_name);
+    return ST_OK;
 }
 
 static void fill(struct weights *w, const char *name, struct part p) {
-    struct tensor to = p.to;
-    if (!to.data || !to.rows || w->error.code != ST_OK)
+    if (!p.to.data || !p.to.rows || w->error.code != ST_OK || w->dev->error.code != ST_OK)
         return;
-    struct name full = full_name(w, name);
-    if (!w->files) {
-        w->dev->op->fill_random(w->dev,
-                                &(struct random_op){to, name_seed(full.text),
-                                                    p.cut.first_row * p.cut.cols + p.cut.first_col,
-                                                    p.cut.cols, p.mean, p.std});
-        return;
-    }
-    struct stored_tensor *stored = find(w, name);
-    if (!stored) {
-        error_set(&w->error, ST_INVALID, "tensor %s is missing from the checkpoint", full.text);
-    } else if (!has_shape(stored, &p)) {
-        struct name has = shape_text(&stored->shape), wanted = shape_text(&p.cut.shape);
-        error_set(&w->error, ST_INVALID, "tensor %s has shape %s, but config.json implies %s",
-                  full.text, has.text, wanted.text);
-    } else if (!stored->data) {
-        error_set(&w->error, ST_INVALID, "tensor %s is %s; BF16, F16 and F32 are supported",
-                  full.text, stored->type_name);
-    } else {
-        stored->used = true;
-        copy(w->dev, &p, stored);
-    }
+    struct tensor_name full = weights_name(w, name);
+    if (w->files)
+        read_part(w, full.text, &p);
+    else
+        make_up(w->dev, full.text, &p);
 }
 
 /* Dummy values that keep the size of what they multiply. */
@@ -192,11 +233,70 @@ static struct tensor room(struct weights *w, enum dtype type, uint32_t rows, uin
     return device_tensor(w->dev, type, rows, cols);
 }
 
+/* Tensors that are joined share their name's first word, so they share an answer too. */
+static bool is_beside_adapted(const struct weights *w, const char *name) {
+    struct tensor_name module = tensor_name("%.*s", (int)strcspn(name, "."), name);
+    return weights_is_adapted(w, module.text);
+}
+
+/* A CPU keeps every bit, and is fastest on the fewest bytes. */
+static enum dtype plain_type(const struct weights *w, bool wide) {
+    return wide && !w->dev->is_gpu ? DTYPE_F32 : DTYPE_BF16;
+}
+
 struct tensor weights_room(struct weights *w, const char *like, uint32_t rows, uint32_t cols) {
-    /* A CPU keeps every stored bit, and is fastest on the fewest bytes. */
     const struct stored_tensor *stored = find(w, like);
-    bool wide = !w->dev->is_gpu && stored && stored->type != DTYPE_BF16;
-    return room(w, wide ? DTYPE_F32 : DTYPE_BF16, rows, cols);
+    bool wide = (stored && stored->type != DTYPE_BF16) || is_beside_adapted(w, like);
+    return room(w, plain_type(w, wide), rows, cols);
+}
+
+bool weights_is_f8(const struct weights *w, const char *name) {
+    if (w->quantization.scaling == SCALING_NONE)
+        return false;
+    const struct stored_tensor *stored = find(w, name);
+    if (w->files)
+        return stored && stored->type == DTYPE_F8;
+    struct tensor_name module = weights_name(w, name);
+    *strrchr(module.text, '.') = '\0';
+    return quantization_covers(&w->quantization, module.text);
+}
+
+uint32_t weights_grain(const struct weights *w) {
+    enum scaling scaling = w->quantization.scaling;
+    return scaling == SCALING_BLOCKS ? SCALE_BLOCK : scaling == SCALING_ROWS ? 16 : 8;
+}
+
+struct tensor weights_product_room(struct weights *w, const char *like, uint32_t rows,
+                                   uint32_t cols) {
+    if (!weights_is_f8(w, like))
+        return weights_room(w, like, rows, cols);
+    if (is_beside_adapted(w, like)) {
+        if (!w->warned)
+            log_warning(
+                "FP8 cannot hold what --lora adds, so the modules that it adapts are widened");
+        w->warned = true;
+        return weights_room(w, like, rows, cols);
+    }
+    struct tensor t = room(w, DTYPE_F8, rows, cols);
+    if (w->quantization.scaling == SCALING_BLOCKS)
+        t.scale_stride = ROUND_UP(CEIL_DIV(cols, SCALE_BLOCK), 4);
+    t.scales = t.data ? device_alloc(w->dev, tensor_bytes(scales_of(t))) : NULL;
+    return t;
+}
+
+struct tensor weights_readout(struct weights *w, uint32_t cols) {
+    struct part p = matrix_part(room(w, DTYPE_F32, READOUT_ROWS, cols));
+    if (!w->files || !p.to.data) {
+        fill(w, "readout", p);
+        return p.to;
+    }
+    const struct stored_tensor *stored = safetensors_find(w->ckpt->readout, "weight");
+    if (check_stored(stored, "weight", &p.cut, &w->error) != ST_OK)
+        error_prefix(&w->error, READOUT_FILE);
+    else
+        transfers_add(w->transfers, &(struct transfer){p.to, on_host(stored, cols),
+                                                       .coarse = w->ckpt->readout_is_bf16});
+    return p.to;
 }
 
 struct tensor weights_bias_room(struct weights *w, uint32_t n) {
@@ -223,7 +323,8 @@ struct tensor weights_matrix(struct weights *w, const char *name, uint32_t rows,
 
 struct tensor weights_cut(struct weights *w, const char *name, uint32_t rows, uint32_t cols,
                           struct cut cut) {
-    struct tensor t = weights_room(w, name, rows, cols);
+    struct tensor t =
+        cut.tied_to ? room(w, plain_type(w, true), rows, cols) : weights_room(w, name, rows, cols);
     weights_fill_cut(w, name, t, cut);
     return t;
 }
@@ -240,11 +341,10 @@ struct tensor weights_convolution(struct weights *w, const char *name, struct sh
 
 static struct tensor norm_vector(struct weights *w, const char *name, const char *suffix,
                                  uint32_t n, float mean, float offset) {
-    char full[NAME_LEN / 2];
-    snprintf(full, sizeof full, "%s.%s", name, suffix);
+    struct tensor_name full = tensor_name("%s.%s", name, suffix);
     struct part p = vector_part(room(w, DTYPE_F32, 1, n), mean);
     p.offset = offset;
-    fill(w, full, p);
+    fill(w, full.text, p);
     return p.to;
 }
 

@@ -6,11 +6,12 @@
 #include "lib/base/mem.h"
 #include "lib/checkpoint/settings.h"
 #include "worker/models/layers.h"
+#include "worker/models/mlp.h"
 
 struct layer {
     struct norm norm;
     struct self_attention attention;
-    struct experts routed;
+    struct expert_block experts;
     struct mlp shared;
 };
 
@@ -19,7 +20,7 @@ struct command_a {
     uint32_t shared_width; /* 0: no shared experts */
     float share;
     struct mlp_buffers buffers;
-    void *experts_scratch;
+    struct expert_buffers expert_buffers;
     struct layer layers[];
 };
 
@@ -29,7 +30,7 @@ static void run_layers(const struct model *m, const struct batch *b) {
         const struct layer *l = &c->layers[i];
         norm_run(m, b, &l->norm);
         self_attention_run(m, b, i, &l->attention);
-        experts_run(m, b, &l->routed, c->experts_scratch, c->share);
+        experts_run(m, b, &l->experts, &c->expert_buffers, c->share);
         if (c->shared_width)
             mlp_run(m, b, &l->shared, &c->buffers, c->share);
     }
@@ -108,17 +109,17 @@ struct model *command_a_load(const struct model_source *src) {
         weights_scope(w, "model.language_model.layers.%u.", i);
         l->norm = weights_norm(w, "input_layernorm", m->hidden, kind, eps, false);
         l->attention = self_attention_load(m, w, m->window[i] ? m->rope : (struct rope){0});
-        l->routed = routed;
-        experts_load(m, w, &l->routed);
+        l->experts.routed = routed;
+        experts_load(m, w, &l->experts, &c->expert_buffers);
         if (shared)
             l->shared = mlp_load(m, w, "mlp.shared_experts", c->shared_width);
     }
-    c->experts_scratch = experts_scratch_new(m, &c->layers[0].routed);
+    expert_buffers_reserve(m, &c->expert_buffers);
     weights_scope(w, "model.language_model.");
     m->final_norm = weights_norm(w, "norm", m->hidden, kind, eps, false);
     if (fields_number(&text, "logit_scale", -1e9, 1e9, 1) != 1)
         log_warning(
             "text_config.logit_scale is not applied, as transformers' vision model does not");
-    decoder_load_vocabulary(m, w, tied, false);
+    decoder_load_vocabulary(m, src, tied, false);
     return m;
 }

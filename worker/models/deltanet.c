@@ -52,27 +52,27 @@ static struct tensor head_values_load(const struct model *m, struct weights *w, 
 }
 
 struct linear_attention linear_attention_load(const struct model *m, struct weights *w, float eps) {
-    uint32_t channels = deltanet_channels(&m->recurrence);
+    uint32_t channels = deltanet_channels(&m->recurrence), heads = m->v_heads.n;
     struct shard values = shard_scale(m->v_heads, DELTANET_DIM);
     struct linear_attention a = {.net = m->recurrence};
-    a.in = weights_room(w, "linear_attn.in_proj_qkv.weight", projected_width(m), m->hidden);
+    const char *like = "linear_attn.in_proj_qkv.weight", *b = "linear_attn.in_proj_b.weight";
+    bool apart = weights_is_f8(w, like);
+    a.in = weights_product_room(w, like, projected_width(m) - (apart ? 2 * heads : 0), m->hidden);
+    if (apart)
+        a.gates = weights_room(w, b, 2 * heads, m->hidden);
     a.net.taps = device_tensor(m->dev, DTYPE_F32, 1, channels * DELTANET_TAPS);
     fill_channels(m, w, &a);
-    const struct {
-        const char *name;
-        struct shard rows;
-    } gates[] = {{"linear_attn.in_proj_z.weight", values},
-                 {"linear_attn.in_proj_b.weight", m->v_heads},
-                 {"linear_attn.in_proj_a.weight", m->v_heads}};
-    for (uint32_t i = 0, at = channels; i < COUNT_OF(gates); at += gates[i++].rows.n)
-        weights_fill_cut(w, gates[i].name, tensor_rows(a.in, at, gates[i].rows.n),
-                         cut_rows(gates[i].rows, m->hidden));
+    weights_fill_cut(w, "linear_attn.in_proj_z.weight", tensor_rows(a.in, channels, values.n),
+                     cut_rows(values, m->hidden));
+    struct tensor gates = apart ? a.gates : tensor_rows(a.in, channels + values.n, 2 * heads);
+    struct cut cut = cut_rows(m->v_heads, m->hidden);
+    weights_fill_cut(w, b, tensor_rows(gates, 0, heads), cut);
+    weights_fill_cut(w, "linear_attn.in_proj_a.weight", tensor_rows(gates, heads, heads), cut);
 
     a.net.a_log = head_values_load(m, w, "linear_attn.A_log");
     a.net.dt_bias = head_values_load(m, w, "linear_attn.dt_bias");
     a.net.norm = weights_norm(w, "linear_attn.norm", DELTANET_DIM, NORM_RMS, eps, false);
-    a.out = weights_cut(w, "linear_attn.out_proj.weight", m->hidden, values.n,
-                        cut_cols(m->hidden, values));
+    a.out = output_projection_load(m, w, "linear_attn.out_proj.weight", values);
     return a;
 }
 
@@ -100,7 +100,12 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
                    .stride = channels},
         .scratch = buffers->scratch,
     };
-    d->op->linear(d, &(struct linear_op){.y = op.x, .x = m->normed, .w = a->in});
+    d->op->linear(
+        d, &(struct linear_op){.y = tensor_cols(op.x, 0, a->in.rows), .x = m->normed, .w = a->in});
+    if (a->gates.data)
+        d->op->linear(d, &(struct linear_op){.y = tensor_cols(op.x, a->in.rows, a->gates.rows),
+                                             .x = m->normed,
+                                             .w = a->gates});
     for (const struct seq_run *run = b->runs; run < b->runs + b->n_runs; run++) {
         op.seqs = b->recurrent_seqs + run->first;
         op.n_seqs = run->n;

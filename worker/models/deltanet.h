@@ -5,6 +5,8 @@
 
 struct linear_attention {
     struct tensor in, out;
+    struct tensor
+        gates; /* b and a, the last rows of `in`, where that is FP8 and cannot hold them */
     struct deltanet net;
 };
 

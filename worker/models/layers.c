@@ -1,7 +1,5 @@
 #include "worker/models/layers.h"
 
-#include <stdio.h>
-
 #include "lib/checkpoint/settings.h"
 
 enum { MAX_HEADS = 1024, MAX_HEAD_DIM = 256, MAX_VOCAB = 1 << 22, MAX_POSITIONS = 1 << 24 };
@@ -9,6 +7,18 @@ enum { MAX_HEADS = 1024, MAX_HEAD_DIM = 256, MAX_VOCAB = 1 << 22, MAX_POSITIONS 
 /* Queries, keys, values, and then any gates. */
 static uint32_t projected_width(const struct model *m) {
     return ((m->gated ? 2 : 1) * m->heads.q + 2 * m->heads.kv) * m->heads.dim;
+}
+
+static void check_grain(const struct model *m, const struct fields *text,
+                        const struct decoder_traits *traits) {
+    struct heads h = m->heads;
+    uint32_t widths[] = {m->hidden, traits->narrowest_mlp, (traits->gated ? 1 : h.kv) * h.dim};
+    for (size_t i = 0; i < COUNT_OF(widths) && text->err->code == ST_OK; i++)
+        if (widths[i] % m->grain)
+            error_set(text->err, ST_INVALID,
+                      "config.json: with this quantization_config, the widths of the hidden state, "
+                      "the MLPs and the heads must be multiples of %u, and one is %u",
+                      m->grain, widths[i]);
 }
 
 bool decoder_configure(struct model *m, const struct model_source *src, const struct fields *text,
@@ -30,12 +40,14 @@ bool decoder_configure(struct model *m, const struct model_source *src, const st
                     "must be a multiple of num_key_value_heads, and at most hidden_size");
     setting_only(text, "hidden_act", "silu");
     setting_off(text, "attention_bias");
+    m->grain = weights_grain(src->weights);
+    check_grain(m, text, traits);
     if (text->err->code != ST_OK || device_check_head_dim(d, h->dim, text->err) != ST_OK)
         return false;
 
     struct deltanet *net = &m->recurrence;
-    struct shard_limits limits = {h->q,    h->kv, net->v_heads, net->k_heads, traits->narrowest_mlp,
-                                  m->vocab};
+    struct shard_limits limits = {
+        h->q, h->kv, net->v_heads, net->k_heads, traits->narrowest_mlp, m->vocab, h->dim, m->grain};
     if (shard_check(&limits, d->group.size, text->err) != ST_OK)
         return false;
     m->q_heads = shard_heads(&d->group, h->q);
@@ -56,23 +68,39 @@ bool decoder_configure(struct model *m, const struct model_source *src, const st
     return text->err->code == ST_OK;
 }
 
-void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied, bool padded) {
+void decoder_load_vocabulary(struct model *m, const struct model_source *src, bool tied,
+                             bool padded) {
+    struct weights *w = src->weights;
     struct cut cut = cut_rows(m->tokens, m->hidden);
     cut.may_be_longer = padded;
     m->embeddings = weights_cut(w, "embed_tokens.weight", m->tokens.n, m->hidden, cut);
+    struct tensor_name embeddings = weights_name(w, "embed_tokens.weight");
+    bool adapted = weights_is_adapted(w, "embed_tokens");
     weights_scope(w, "%s", "");
-    m->head = tied && !weights_has(w, "lm_head.weight")
-                  ? m->embeddings
-                  : weights_cut(w, "lm_head.weight", m->tokens.n, m->hidden, cut);
+    cut.tied_to = tied && !weights_has(w, "lm_head.weight") ? embeddings.text : NULL;
+    if (src->has_readout)
+        m->readout = weights_readout(w, m->hidden);
+    else if (cut.tied_to && !adapted && !weights_is_adapted(w, "lm_head"))
+        m->head = m->embeddings;
+    else /* adapting one of a tied pair leaves the other as it was */
+        m->head = weights_cut(w, "lm_head.weight", m->tokens.n, m->hidden, cut);
+}
+
+struct tensor output_projection_load(const struct model *m, struct weights *w, const char *name,
+                                     struct shard inputs) {
+    struct tensor t = weights_product_room(w, name, m->hidden, inputs.n);
+    weights_fill_cut(w, name, t, cut_cols(m->hidden, inputs));
+    return t;
 }
 
 /* With gates, q_proj holds each head's queries and then its gates. */
 static void fill_queries(const struct model *m, struct weights *w, struct tensor qkv) {
-    uint32_t dim = m->heads.dim, parts = m->gated ? 2 : 1, width = m->heads.q * dim;
-    struct cut cut = cut_rows(shard_scale(m->q_heads, parts * dim), m->hidden);
-    for (uint32_t i = 0; i < parts * m->heads.q; i++, cut.first_row += dim) {
-        uint32_t at = (i % parts ? qkv.rows - width : 0) + i / parts * dim;
-        weights_fill_cut(w, "self_attn.q_proj.weight", tensor_rows(qkv, at, dim), cut);
+    uint32_t parts = m->gated ? 2 : 1, width = m->heads.q * m->heads.dim;
+    uint32_t run = m->gated ? m->heads.dim : width;
+    struct cut cut = cut_rows(shard_scale(m->q_heads, parts * m->heads.dim), m->hidden);
+    for (uint32_t i = 0; i < parts * width / run; i++, cut.first_row += run) {
+        uint32_t at = (i % parts ? qkv.rows - width : 0) + i / parts * run;
+        weights_fill_cut(w, "self_attn.q_proj.weight", tensor_rows(qkv, at, run), cut);
     }
 }
 
@@ -80,13 +108,13 @@ struct self_attention self_attention_load(const struct model *m, struct weights 
                                           struct rope rope) {
     uint32_t q = m->heads.q * m->heads.dim, kv = m->heads.kv * m->heads.dim;
     struct self_attention a = {.rope = rope};
-    a.qkv = weights_room(w, "self_attn.q_proj.weight", projected_width(m), m->hidden);
+    a.qkv = weights_product_room(w, "self_attn.q_proj.weight", projected_width(m), m->hidden);
     fill_queries(m, w, a.qkv);
     struct cut cut = cut_rows(shard_scale(m->kv_heads, m->heads.dim), m->hidden);
     weights_fill_cut(w, "self_attn.k_proj.weight", tensor_rows(a.qkv, q, kv), cut);
     weights_fill_cut(w, "self_attn.v_proj.weight", tensor_rows(a.qkv, q + kv, kv), cut);
-    a.out = weights_cut(w, "self_attn.o_proj.weight", m->hidden, q,
-                        cut_cols(m->hidden, shard_scale(m->q_heads, m->heads.dim)));
+    a.out = output_projection_load(m, w, "self_attn.o_proj.weight",
+                                   shard_scale(m->q_heads, m->heads.dim));
     return a;
 }
 
@@ -130,112 +158,6 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
         d->op->attention(d, &op);
     }
     residual_add(m, b, m->attended, a->out, 1);
-}
-
-static void fill_mlp(struct weights *w, const char *name, struct mlp mlp, struct shard width) {
-    static const char *const parts[] = {"gate", "up", "down"};
-    for (uint32_t i = 0; i < 3; i++) {
-        char part[96];
-        snprintf(part, sizeof part, "%s.%s_proj.weight", name, parts[i]);
-        if (i < 2)
-            weights_fill_cut(w, part, tensor_rows(mlp.gate_up, i * width.n, width.n),
-                             cut_rows(width, mlp.down.rows));
-        else
-            weights_fill_cut(w, part, mlp.down, cut_cols(mlp.down.rows, width));
-    }
-}
-
-/* Room for `count` MLPs, one under another, in the type of the tensor called `like`. */
-static struct mlp mlp_room(const struct model *m, struct weights *w, const char *like,
-                           uint32_t count, uint32_t width) {
-    struct mlp mlp;
-    mlp.gate_up = weights_room(w, like, count * 2 * width, m->hidden);
-    mlp.down = weights_room(w, like, count * m->hidden, width);
-    return mlp;
-}
-
-struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width) {
-    char like[96];
-    snprintf(like, sizeof like, "%s.gate_proj.weight", name);
-    struct shard shard = shard_width(&m->dev->group, width);
-    struct mlp mlp = mlp_room(m, w, like, 1, shard.n);
-    fill_mlp(w, name, mlp, shard);
-    return mlp;
-}
-
-struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width) {
-    struct tensor hidden =
-        device_tensor(m->dev, m->dev->act, m->normed.rows, shard_width(&m->dev->group, width).n);
-    return (struct mlp_buffers){hidden, device_alloc(m->dev, 2 * tensor_bytes(hidden))};
-}
-
-void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
-             const struct mlp_buffers *buffers, float scale) {
-    struct device *d = m->dev;
-    d->op->linear(d, &(struct linear_op){.y = batch_rows(b, buffers->hidden),
-                                         .x = m->normed,
-                                         .w = mlp->gate_up,
-                                         .act = ACT_SWIGLU,
-                                         .scratch = buffers->scratch});
-    residual_add(m, b, buffers->hidden, mlp->down, scale);
-}
-
-static struct mlp experts_from(const struct model *m, const struct experts *e, uint32_t first,
-                               uint32_t n) {
-    return (struct mlp){tensor_rows(e->gate_up, first * 2 * e->width, n * 2 * e->width),
-                        tensor_rows(e->down, first * m->hidden, n * m->hidden)};
-}
-
-static void fill_stacked(const struct model *m, struct weights *w, const struct experts *e,
-                         struct shard width) {
-    struct mlp all = experts_from(m, e, 0, e->count);
-    struct cut cut = {{3, {e->count, UINT64_C(2) * width.total, m->hidden}},
-                      .cols = m->hidden,
-                      .first_row = width.first};
-    for (uint32_t i = 0; i < 2 * e->count; i++, cut.first_row += width.total)
-        weights_fill_cut(w, "mlp.experts.gate_up_proj",
-                         tensor_rows(all.gate_up, i * width.n, width.n), cut);
-    weights_fill_cut(w, "mlp.experts.down_proj", all.down,
-                     (struct cut){{3, {e->count, m->hidden, width.total}},
-                                  .cols = width.total,
-                                  .first_col = width.first});
-}
-
-void experts_load(const struct model *m, struct weights *w, struct experts *e) {
-    struct shard width = shard_width(&m->dev->group, e->width);
-    e->width = width.n;
-    bool stacked =
-        weights_has(w, "mlp.experts.gate_up_proj") || weights_has(w, "mlp.experts.down_proj");
-    struct mlp all =
-        mlp_room(m, w, stacked ? "mlp.experts.gate_up_proj" : "mlp.experts.0.gate_proj.weight",
-                 e->count + e->shared, e->width);
-    e->gate_up = all.gate_up;
-    e->down = all.down;
-    e->router = weights_room(w, "mlp.gate.weight", e->count + e->shared, m->hidden);
-    weights_fill_matrix(w, "mlp.gate.weight", tensor_rows(e->router, 0, e->count));
-    if (stacked)
-        fill_stacked(m, w, e, width);
-    for (uint32_t i = 0; !stacked && i < e->count; i++) {
-        char name[32];
-        snprintf(name, sizeof name, "mlp.experts.%u", i);
-        fill_mlp(w, name, experts_from(m, e, i, 1), width);
-    }
-    if (e->shared) {
-        weights_fill_matrix(w, "mlp.shared_expert_gate.weight",
-                            tensor_rows(e->router, e->count, 1));
-        fill_mlp(w, "mlp.shared_expert", experts_from(m, e, e->count, 1), width);
-    }
-}
-
-void *experts_scratch_new(const struct model *m, const struct experts *e) {
-    return device_alloc(m->dev, m->dev->op->experts_scratch(e, m->normed.rows));
-}
-
-void experts_run(const struct model *m, const struct batch *b, const struct experts *e,
-                 void *scratch, float scale) {
-    m->dev->op->experts(m->dev,
-                        &(struct experts_op){batch_rows(b, m->residual), m->normed, *e, scale,
-                                             b->live_tokens, b->experts_touched, scratch});
 }
 
 static void sum_parts(const struct model *m, const struct batch *b) {

@@ -18,10 +18,11 @@ struct decoder_traits {
  * config holds an error, whoever found it. */
 bool decoder_configure(struct model *m, const struct model_source *src, const struct fields *text,
                        const struct decoder_traits *traits);
-/* Loads the embeddings under the scope, and then the head: the top-level lm_head, or the
- * embeddings again if they are tied and no head is stored. With `padded`, they may be stored with
- * rows that no token has. Clears the scope. */
-void decoder_load_vocabulary(struct model *m, struct weights *w, bool tied, bool padded);
+/* Loads the embeddings under the scope, and then the readout or else the head: the top-level
+ * lm_head, or the embeddings again if they are tied and no head is stored. With `padded`, they may
+ * be stored with rows that no token has. Clears the scope. */
+void decoder_load_vocabulary(struct model *m, const struct model_source *src, bool tied,
+                             bool padded);
 
 struct self_attention {
     struct tensor qkv, out;
@@ -35,32 +36,9 @@ struct self_attention self_attention_load(const struct model *m, struct weights 
 void self_attention_run(const struct model *m, const struct batch *b, uint32_t index,
                         const struct self_attention *a);
 
-struct mlp {
-    struct tensor gate_up, down;
-};
-
-struct mlp_buffers {
-    struct tensor hidden;
-    void *scratch;
-};
-
-/* Widths are those of the whole model, of which these take this rank's shard. */
-
-/* Reads <name>.{gate,up,down}_proj. */
-struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width);
-struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width);
-/* residual += scale * SwiGLU MLP(normed) */
-void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
-             const struct mlp_buffers *buffers, float scale);
-
-/* Fills the tensors of `e`, whose sizes are set and whose width becomes this rank's, from mlp.gate,
- * mlp.experts (stacked or one by one) and mlp.shared_expert. */
-void experts_load(const struct model *m, struct weights *w, struct experts *e);
-void *experts_scratch_new(const struct model *m, const struct experts *e);
-/* residual += scale * routed experts(normed) */
-void experts_run(const struct model *m, const struct batch *b, const struct experts *e,
-                 void *scratch, float scale);
-
+/* The shard's columns of a projection onto the residual stream. */
+struct tensor output_projection_load(const struct model *m, struct weights *w, const char *name,
+                                     struct shard inputs);
 /* residual += scale * x w^T */
 void residual_add(const struct model *m, const struct batch *b, struct tensor x, struct tensor w,
                   float scale);

@@ -3,6 +3,7 @@
 #include "lib/base/mem.h"
 #include "lib/checkpoint/settings.h"
 #include "worker/models/layers.h"
+#include "worker/models/mlp.h"
 
 struct layer {
     struct norm attention_norm, mlp_norm;
@@ -61,7 +62,7 @@ static struct model *load(const struct model_source *src, const struct fields *t
     }
     weights_scope(w, "%s", prefix);
     m->final_norm = weights_norm(w, "norm", m->hidden, NORM_RMS, eps, false);
-    decoder_load_vocabulary(m, w, tied, false);
+    decoder_load_vocabulary(m, src, tied, false);
     return m;
 }
 

@@ -29,8 +29,8 @@ struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool d
     if (!weights)
         return NULL;
     struct error setting = {0};
-    struct model *m = families[family].load(
-        &(struct model_source){{ckpt->config, &setting, "config.json: "}, weights, d, max_tokens});
+    struct model *m = families[family].load(&(struct model_source){
+        {ckpt->config, &setting, "config.json: "}, weights, d, max_tokens, ckpt->has_readout});
     if (weights_close(weights, err) == ST_OK && setting.code == ST_OK)
         return m;
     if (setting.code != ST_OK)

@@ -61,6 +61,7 @@ static inline struct tensor batch_rows(const struct batch *b, struct tensor t) {
 struct model {
     struct device *dev;
     uint32_t vocab, hidden, n_layers, max_positions;
+    uint32_t grain;         /* of the cuts between ranks */
     uint32_t expert_blocks; /* layers with routed experts */
 
     uint32_t n_caches; /* layers with attention */
@@ -92,6 +93,7 @@ struct model_source {
     struct weights *weights;
     struct device *dev;
     uint32_t max_tokens;
+    bool has_readout;
 };
 
 /* residual = the embeddings of the batch's tokens, or rows[row_of[i]] where that is not negative.

@@ -6,6 +6,7 @@
 #include "lib/checkpoint/settings.h"
 #include "worker/models/deltanet.h"
 #include "worker/models/layers.h"
+#include "worker/models/mlp.h"
 
 struct layer {
     bool attends;
@@ -14,14 +15,14 @@ struct layer {
     struct self_attention attention;
     struct linear_attention deltanet;
     struct mlp mlp;
-    struct experts experts;
+    struct expert_block experts;
 };
 
 struct qwen3_5 {
     struct model base;
     struct linear_attention_buffers deltanet_buffers;
     struct mlp_buffers mlp_buffers;
-    void *experts_scratch;
+    struct expert_buffers expert_buffers;
     struct layer layers[];
 };
 
@@ -35,7 +36,7 @@ static void run_layers(const struct model *m, const struct batch *b) {
             linear_attention_run(m, b, l->index, &l->deltanet, &q->deltanet_buffers);
         norm_run(m, b, &l->mlp_norm);
         if (m->expert_blocks)
-            experts_run(m, b, &l->experts, q->experts_scratch, 1);
+            experts_run(m, b, &l->experts, &q->expert_buffers, 1);
         else
             mlp_run(m, b, &l->mlp, &q->mlp_buffers, 1);
     }
@@ -70,8 +71,9 @@ static struct experts read_experts(const struct fields *text) {
     return e;
 }
 
-static void load_layer(const struct model *m, struct layer *l, struct weights *w, uint32_t width,
+static void load_layer(struct qwen3_5 *q, struct layer *l, struct weights *w, uint32_t width,
                        float eps) {
+    const struct model *m = &q->base;
     l->mixer_norm = weights_centred_norm(w, "input_layernorm", m->hidden, eps);
     if (l->attends) {
         l->attention = self_attention_load(m, w, m->rope);
@@ -82,7 +84,7 @@ static void load_layer(const struct model *m, struct layer *l, struct weights *w
     }
     l->mlp_norm = weights_centred_norm(w, "post_attention_layernorm", m->hidden, eps);
     if (m->expert_blocks)
-        experts_load(m, w, &l->experts);
+        experts_load(m, w, &l->experts, &q->expert_buffers);
     else
         l->mlp = mlp_load(m, w, "mlp", width);
 }
@@ -127,16 +129,16 @@ static struct model *load(const struct model_source *src, const struct fields *t
         weights_skip(w, skipped[i]);
     for (uint32_t i = 0; i < m->n_layers; i++) {
         weights_scope(w, "%slayers.%u.", prefix, i);
-        q->layers[i].experts = experts;
-        load_layer(m, &q->layers[i], w, width, eps);
+        q->layers[i].experts.routed = experts;
+        load_layer(q, &q->layers[i], w, width, eps);
     }
     weights_scope(w, "%s", prefix);
     m->final_norm = weights_centred_norm(w, "norm", m->hidden, eps);
-    decoder_load_vocabulary(m, w, tied, padded);
+    decoder_load_vocabulary(m, src, tied, padded);
 
     q->deltanet_buffers = linear_attention_buffers_new(m);
     if (sparse)
-        q->experts_scratch = experts_scratch_new(m, &q->layers[0].experts);
+        expert_buffers_reserve(m, &q->expert_buffers);
     else
         q->mlp_buffers = mlp_buffers_new(m, width);
     return m;

@@ -6,9 +6,14 @@ static bool heads_split(uint32_t own, uint32_t shared, uint32_t size) {
     return own % size == 0 && (shared % size == 0 || size % shared == 0);
 }
 
+static bool heads_fit_grain(const struct shard_limits *l, uint32_t heads, uint32_t size) {
+    return CEIL_DIV(heads, size) * l->head_dim % l->grain == 0;
+}
+
 static bool splits(const struct shard_limits *l, uint32_t size) {
-    return heads_split(l->q_heads, l->kv_heads, size) &&
-           heads_split(l->v_heads, l->k_heads, size) && l->narrowest_mlp / 8 >= size &&
+    return heads_split(l->q_heads, l->kv_heads, size) && heads_fit_grain(l, l->q_heads, size) &&
+           heads_fit_grain(l, l->kv_heads, size) && heads_split(l->v_heads, l->k_heads, size) &&
+           l->narrowest_mlp / l->grain >= size &&
            (size - 1) * shard_vocab_stride(size, l->vocab) < l->vocab;
 }
 
@@ -22,8 +27,8 @@ enum status shard_check(const struct shard_limits *limits, uint32_t size, struct
             buf_printf(&degrees, ", %u", n);
     error_set(
         err, ST_INVALID,
-        "this model's heads and widths do not split %u ways; --tensor-parallel-size can be %s",
-        size, degrees.data);
+        "this model's heads and widths do not split %u ways%s; --tensor-parallel-size can be %s",
+        size, limits->grain == SCALE_BLOCK ? " between its FP8 blocks" : "", degrees.data);
     buf_free(&degrees);
     return ST_INVALID;
 }
@@ -32,9 +37,10 @@ struct shard shard_heads(const struct group *g, uint32_t total) {
     return (struct shard){g->rank * total / g->size, CEIL_DIV(total, g->size), total};
 }
 
-struct shard shard_width(const struct group *g, uint32_t total) {
-    uint32_t first = total / 8 * g->rank / g->size, end = total / 8 * (g->rank + 1) / g->size;
-    return (struct shard){first * 8, (end - first) * 8, total};
+struct shard shard_width(const struct group *g, uint32_t total, uint32_t grain) {
+    uint32_t first = total / grain * g->rank / g->size,
+             end = total / grain * (g->rank + 1) / g->size;
+    return (struct shard){first * grain, (end - first) * grain, total};
 }
 
 uint32_t shard_vocab_stride(uint32_t size, uint32_t total) {

@@ -13,6 +13,7 @@ struct shard_limits {
     uint32_t q_heads, kv_heads; /* of attention */
     uint32_t v_heads, k_heads;  /* of DeltaNet */
     uint32_t narrowest_mlp, vocab;
+    uint32_t head_dim, grain; /* every cut of a matrix is at a multiple of the grain */
 };
 
 /* Fails, naming the degrees that work, unless the model splits `size` ways. */
@@ -20,8 +21,8 @@ enum status shard_check(const struct shard_limits *limits, uint32_t size, struct
 
 /* Heads divide evenly; if there are fewer than ranks, neighbouring ranks hold the same one. */
 struct shard shard_heads(const struct group *g, uint32_t total);
-/* In whole eights, as evenly as they go. */
-struct shard shard_width(const struct group *g, uint32_t total);
+/* In whole grains, as evenly as they go. */
+struct shard shard_width(const struct group *g, uint32_t total, uint32_t grain);
 /* Every rank but the last holds shard_vocab_stride tokens. */
 struct shard shard_vocab(const struct group *g, uint32_t total);
 uint32_t shard_vocab_stride(uint32_t size, uint32_t total);

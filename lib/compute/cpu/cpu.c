@@ -1,6 +1,5 @@
 #include "lib/compute/cpu/cpu.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -98,10 +97,7 @@ static const struct ops cpu_ops = {
 };
 
 struct device *cpu_open(uint32_t threads, const struct group *group) {
-    cpu_set_t cores;
-    if (!threads && sched_getaffinity(0, sizeof cores, &cores) == 0)
-        threads = (uint32_t)CPU_COUNT(&cores) / group->size;
-    threads = MAX(threads, 1);
+    threads = threads ? threads : team_cores(group->size);
     struct cpu_device *cpu = xcalloc(1, sizeof *cpu);
     cpu->base.op = &cpu_ops;
     cpu->base.act = DTYPE_F32;

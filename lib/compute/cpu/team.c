@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
 enum {
@@ -71,6 +72,12 @@ static void *member_main(void *arg) {
     while (await_tasks(arg))
         take_tasks(arg);
     return NULL;
+}
+
+uint32_t team_cores(uint32_t processes) {
+    cpu_set_t cores;
+    bool known = sched_getaffinity(0, sizeof cores, &cores) == 0;
+    return known ? MAX((uint32_t)CPU_COUNT(&cores) / processes, 1) : 1;
 }
 
 struct team *team_new(uint32_t threads) {

@@ -7,6 +7,8 @@ struct team;
 
 typedef void team_task(const void *context, uint32_t index);
 
+/* One process's share, at least 1, of the cores that it and its like may use. */
+uint32_t team_cores(uint32_t processes);
 /* The caller counts as one of the threads. Makes do with fewer if some cannot be started. */
 struct team *team_new(uint32_t threads);
 void team_free(struct team *team);

@@ -14,7 +14,7 @@ static void test_shards_cover_everything_once(void **state) {
         for (size_t i = 0; i < COUNT_OF(vocabs); i++) {
             uint32_t tokens = 0, width = 0;
             for (struct group g = {.size = size}; g.rank < size; g.rank++) {
-                struct shard v = shard_vocab(&g, vocabs[i]), w = shard_width(&g, widths[i]);
+                struct shard v = shard_vocab(&g, vocabs[i]), w = shard_width(&g, widths[i], 8);
                 assert_true(v.first == tokens && v.n > 0 && v.first % 8 == 0);
                 assert_true(w.first == width && w.n > 0 && w.n % 8 == 0);
                 tokens += v.n;
@@ -30,7 +30,7 @@ static void test_a_rank_has_the_kv_heads_of_its_queries(void **state) {
     for (size_t i = 0; i < COUNT_OF(heads); i++)
         for (uint32_t size = 1; size <= MAX_RANKS; size++) {
             struct error err;
-            struct shard_limits limits = {heads[i][0], heads[i][1], 0, 0, 512, 49280};
+            struct shard_limits limits = {heads[i][0], heads[i][1], 0, 0, 512, 49280, 64, 8};
             if (shard_check(&limits, size, &err) != ST_OK)
                 continue;
             for (struct group g = {.size = size}; g.rank < size; g.rank++) {
@@ -44,12 +44,27 @@ static void test_a_rank_has_the_kv_heads_of_its_queries(void **state) {
 static void test_published_shapes_name_their_degrees(void **state) {
     (void)state;
     struct error err;
-    assert_int_equal(shard_check(&(struct shard_limits){24, 4, 48, 16, 17408, 248320}, 3, &err),
-                     ST_INVALID);
+    assert_int_equal(
+        shard_check(&(struct shard_limits){24, 4, 48, 16, 17408, 248320, 256, 8}, 3, &err),
+        ST_INVALID);
     assert_non_null(strstr(err.text, "can be 1, 2, 4, 8"));
-    assert_int_equal(shard_check(&(struct shard_limits){9, 3, 0, 0, 1536, 49280}, 2, &err),
+    assert_int_equal(shard_check(&(struct shard_limits){9, 3, 0, 0, 1536, 49280, 64, 8}, 2, &err),
                      ST_INVALID);
     assert_string_equal(strstr(err.text, "can be"), "can be 1, 3");
+}
+
+static void test_fp8_blocks_are_never_cut(void **state) {
+    (void)state;
+    struct error err;
+    struct shard_limits narrow_experts = {16, 2, 32, 16, 512, 248320, 256, SCALE_BLOCK};
+    assert_int_equal(shard_check(&narrow_experts, 8, &err), ST_INVALID);
+    assert_string_equal(strstr(err.text, "FP8"),
+                        "FP8 blocks; --tensor-parallel-size can be 1, 2, 4");
+    struct shard_limits narrow_heads = {32, 8, 0, 0, 8192, 49280, 64, SCALE_BLOCK};
+    assert_int_equal(shard_check(&narrow_heads, 8, &err), ST_INVALID);
+    assert_string_equal(strstr(err.text, "can be"), "can be 1, 2, 4");
+    struct shard last = shard_width(&(struct group){.rank = 1, .size = 2}, 384, SCALE_BLOCK);
+    assert_true(last.first == 128 && last.n == 256);
 }
 
 int main(void) {
@@ -57,6 +72,7 @@ int main(void) {
         cmocka_unit_test(test_shards_cover_everything_once),
         cmocka_unit_test(test_a_rank_has_the_kv_heads_of_its_queries),
         cmocka_unit_test(test_published_shapes_name_their_degrees),
+        cmocka_unit_test(test_fp8_blocks_are_never_cut),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
