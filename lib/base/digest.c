@@ -1,11 +1,19 @@
 #include "lib/base/digest.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Only a lack of memory fails, and a wrong name would hand one client another's picture. */
 static void need(int succeeded) {
     if (!succeeded)
         abort();
+}
+
+void digest_hex(const void *data, size_t len, char hex[DIGEST_CHARS]) {
+    struct digest digest;
+    need(EVP_Digest(data, len, digest.bytes, NULL, EVP_sha256(), NULL));
+    for (size_t i = 0; i < sizeof digest.bytes; i++)
+        snprintf(hex + 2 * i, 3, "%02x", digest.bytes[i]);
 }
 
 EVP_MD_CTX *digest_begin(void) {

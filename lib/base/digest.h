@@ -1,4 +1,4 @@
-/* digest.h: SHA-256, which names everything that is cached. Any thread. */
+/* digest.h: SHA-256, which names checkpoints and everything that is cached. Any thread. */
 #pragma once
 
 #include <openssl/evp.h>
@@ -7,6 +7,11 @@
 struct digest {
     uint8_t bytes[32];
 };
+
+enum { DIGEST_CHARS = 65 }; /* in hex, with the NUL */
+
+/* Of these bytes alone, as sha256sum prints it. */
+void digest_hex(const void *data, size_t len, char hex[DIGEST_CHARS]);
 
 /* digest_end frees it. */
 EVP_MD_CTX *digest_begin(void);

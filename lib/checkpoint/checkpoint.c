@@ -1,7 +1,5 @@
 #include "lib/checkpoint/checkpoint.h"
 
-#include <openssl/sha.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,13 +12,6 @@
 #include "lib/checkpoint/settings.h"
 
 enum { SAMPLED_TENSORS = 256, SAMPLE_BYTES = 1024 };
-
-static void write_digest(const void *data, size_t len, char hex[DIGEST_CHARS]) {
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256(data, len, digest);
-    for (size_t i = 0; i < sizeof digest; i++)
-        snprintf(hex + 2 * i, 3, "%02x", digest[i]);
-}
 
 /* The parsed content, so that line endings and key order do not part two copies of a model. */
 static enum status append_json(struct buf *out, const json_t *value, struct error *err) {
@@ -35,7 +26,7 @@ static enum status append_json(struct buf *out, const json_t *value, struct erro
 static enum status take_fingerprint(struct checkpoint *ckpt, struct error *err) {
     struct buf text = {0};
     TRY(append_json(&text, ckpt->config, err));
-    write_digest(text.data, text.len, ckpt->fingerprint);
+    digest_hex(text.data, text.len, ckpt->fingerprint);
     buf_free(&text);
     return ST_OK;
 }
@@ -159,7 +150,7 @@ enum status checkpoint_open_weights(struct checkpoint *ckpt, bool dummy, const c
     if (ckpt->has_readout)
         buf_printf(&content, "%d %d", ckpt->bidirectional, ckpt->readout_is_bf16);
     adapter_identify(ckpt->adapter, &content);
-    write_digest(content.data, content.len, ckpt->weights_digest);
+    digest_hex(content.data, content.len, ckpt->weights_digest);
     buf_free(&content);
     return status;
 }

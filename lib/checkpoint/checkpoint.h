@@ -2,9 +2,8 @@
  * the weights it is read-only once open, so any thread may use it. */
 #pragma once
 
+#include "lib/base/digest.h"
 #include "lib/base/json.h"
-
-enum { DIGEST_CHARS = 65 }; /* a SHA-256 in hex, and its NUL */
 
 enum { READOUT_ROWS = 255 };
 

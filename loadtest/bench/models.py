@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import checkpoints
-from checkpoints import PUBLISHED, TINY, Shape
+from checkpoints import PUBLISHED, TINY, TINY_FP8, Shape
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,8 @@ def add_weights(shape: Shape, folder: Path) -> None:
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def quantize_in_blocks(_: Shape, folder: Path) -> None:
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 def published(name: str, tiny: str = "tiny-qwen3.5") -> Model:
-    return Model(name, PUBLISHED[name], TINY[tiny])
+    return Model(name, PUBLISHED[name], (TINY | TINY_FP8)[tiny])
 
 
 COMMAND_A = Model(
@@ -61,7 +51,7 @@ QWEN_27B = published("qwen3.5-27b")
 QWEN_MOE = published("qwen3.5-35b-a3b", "tiny-qwen3.5-moe")
 MINICPM = published("minicpm-v-4.6", "tiny-minicpm-4.6")
 SMOLVLM = published("smolvlm-2.2b", "tiny-smolvlm")
-QWEN_27B_FP8 = Model("qwen3.5-27b-fp8", QWEN_27B.shape, QWEN_27B.tiny, quantize_in_blocks)
+QWEN_27B_FP8 = published("qwen3.5-27b-fp8", "tiny-qwen3.5-fp8")
 QWEN_08B_FILES = Model("qwen3.5-0.8b-files", QWEN_08B.shape, QWEN_08B.tiny, add_weights)
 QWEN_4B_FILES = Model("qwen3.5-4b-files", QWEN_4B.shape, QWEN_4B.tiny, add_weights)
 

@@ -6,6 +6,7 @@ checkpoints.py command-a-plus DIR --layers 4 --no-weights     for --load-format 
 """
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import transformers as hf
 
 from shapes.command_a import CommandA
 from shapes.common import Blueprint, Text, Tower
+from shapes.fp8 import COMMAND_A_CHANNELS, QWEN_BLOCKS, Fp8
 from shapes.minicpm_v import MiniCPMV
 from shapes.qwen3_5 import Hybrid, Qwen35
 from shapes.smolvlm import Llama, SmolVLM
@@ -66,6 +68,21 @@ TINY: dict[str, Shape] = {
     ),
 }
 
+
+def in_fp8(shape: Any, **text: int) -> Shape:
+    """In its family's published form, and with these other sizes."""
+    form = COMMAND_A_CHANNELS if isinstance(shape, CommandA) else QWEN_BLOCKS
+    changed: Shape = replace(shape, text=replace(shape.text, **text), fp8=form)
+    return changed
+
+
+# Too large for fixtures. Three blocks do not split evenly between two ranks.
+TINY_FP8 = {
+    "tiny-command-a-fp8": in_fp8(TINY["tiny-command-a"], mlp=48),
+    "tiny-qwen3.5-fp8": in_fp8(TINY["tiny-qwen3.5"], hidden=256, mlp=384),
+    "tiny-qwen3.5-moe-fp8": in_fp8(TINY["tiny-qwen3.5-moe"], hidden=256, mlp=256),
+}
+
 QWEN: dict[str, Any] = {"vocab": 248320, "context": 262144, "key_heads": 16}
 QWEN_SMALLEST = Hybrid(24, 1024, 8, 2, mlp=3584, value_heads=16, tied=True, **QWEN)
 QWEN_TOWER = Tower(27, 1152, 16, mlp=4304, tile=768, patch=16, fold=2)
@@ -107,6 +124,10 @@ PUBLISHED: dict[str, Shape] = {
         Tower(27, 1152, 16, mlp=4304, tile=448, patch=14, fold=4),
         merge_after=6,
     ),
+}
+PUBLISHED |= {
+    f"{name}-fp8": in_fp8(PUBLISHED[name])
+    for name in ("command-a-plus", "qwen3.5-27b", "qwen3.5-35b-a3b")
 }
 
 
@@ -190,17 +211,45 @@ def save(blueprint: Blueprint, model: Any, folder: Path, dtype: torch.dtype) -> 
     blueprint.processor.save_pretrained(folder)
 
 
+def declare_fp8(form: Fp8, folder: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": form.config()}))
+
+
+def quantize(form: Fp8, model: Any, folder: Path) -> Any:
+    """Rewrites the model's folder. Returns a model of exactly the values that it then holds."""
+    file = folder / "model.safetensors"
+    exact = safetensors.torch.load(file.read_bytes())
+    stored = dict(exact)
+    for name in [name for name, weight in exact.items() if form.covers(name, weight)]:
+        values, scales = form.quantize(exact[name].to(model.device))
+        stored |= {name: values.cpu(), form.scale_name(name): scales.cpu()}
+        exact[name] = values.float() * form.spread(scales)
+    safetensors.torch.save_file(stored, file, {"format": "pt"})
+    declare_fp8(form, folder)
+    widened = type(model).from_pretrained(
+        None, config=model.config, state_dict=exact, dtype=torch.float32
+    )
+    return widened.to(model.device).requires_grad_(False)
+
+
 def write_seeded(
-    shape: Shape, folder: Path, dtype: torch.dtype = torch.bfloat16, device: str = "cpu"
+    shape: Shape,
+    folder: Path,
+    dtype: torch.dtype = torch.bfloat16,
+    device: str = "cpu",
+    stacked: bool = False,
 ) -> tuple[Any, Any]:
-    """Returns the model, in float32 on `device`, and its processor."""
+    """Returns the model, in float32 on `device`, and its processor. With `stacked`, experts are
+    saved so even if the family's are not."""
     blueprint = shape.blueprint()
+    blueprint = replace(blueprint, stacked_experts=stacked or blueprint.stacked_experts)
     model = seeded_model(blueprint, device)
     # With tied embeddings and gains of one sign, each token would mostly predict itself.
     norm = model.get_decoder().norm
     norm.weight[::2] = (-norm.weight[::2] - 2 * norm_offset(norm)).bfloat16()
     save(blueprint, model, folder, dtype)
-    return model, blueprint.processor
+    return quantize(blueprint.fp8, model, folder) if blueprint.fp8 else model, blueprint.processor
 
 
 def write_fixture(shape: Shape, folder: Path) -> None:
@@ -226,6 +275,8 @@ def write_weightless(shape: Shape, folder: Path) -> None:
     blueprint.config.save_pretrained(folder)
     hf.GenerationConfig.from_model_config(blueprint.config).save_pretrained(folder)
     blueprint.processor.save_pretrained(folder)
+    if blueprint.fp8:
+        declare_fp8(blueprint.fp8, folder)
 
 
 def main() -> None:

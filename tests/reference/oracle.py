@@ -59,11 +59,12 @@ def load_processor(folder: Path) -> Any:
     return (hf.AutoTokenizer if is_text_only(folder) else hf.AutoProcessor).from_pretrained(folder)
 
 
-def load_model(folder: Path) -> Any:
+def load_model(folder: Path, dequantize: bool = False) -> Any:
     auto = hf.AutoModelForCausalLM if is_text_only(folder) else hf.AutoModelForImageTextToText
     padded = read_config(folder)["model_type"] == "minicpmv4_7"
+    more = {"quantization_config": hf.FineGrainedFP8Config(dequantize=True)} if dequantize else {}
     model = auto.from_pretrained(
-        folder, dtype=torch.float32, use_kernels=False, ignore_mismatched_sizes=padded
+        folder, dtype=torch.float32, use_kernels=False, ignore_mismatched_sizes=padded, **more
     )
     model.requires_grad_(False)
     if padded:  # transformers does not load a head with rows past the vocabulary

@@ -6,6 +6,7 @@ import transformers as hf
 
 import vocabulary
 from shapes.common import Blueprint, Text, Tower, text_settings, tower_settings
+from shapes.fp8 import Fp8
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class CommandA:
     projector: int
     max_tiles: int = 12
     global_every: int = 4
+    fp8: Fp8 | None = None
 
     def blueprint(self) -> Blueprint:
         tokenizer = vocabulary.command_a_tokenizer(self.text.vocab)
@@ -47,4 +49,4 @@ class CommandA:
             image_std=[0.5] * 3,
         )
         processor = hf.Cohere2VisionProcessor(images, tokenizer, vocabulary.COMMAND_A_TEMPLATE)
-        return Blueprint(hf.Cohere2VisionForConditionalGeneration, config, processor)
+        return Blueprint(hf.Cohere2VisionForConditionalGeneration, config, processor, fp8=self.fp8)

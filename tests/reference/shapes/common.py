@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from shapes.fp8 import Fp8
+
 
 @dataclass(frozen=True)
 class Text:
@@ -40,6 +42,7 @@ class Blueprint:
     config: Any
     processor: Any
     stacked_experts: bool = False  # saved as two tensors a layer, not three an expert
+    fp8: Fp8 | None = None
 
 
 def text_settings(text: Text, tokenizer: Any) -> dict[str, Any]:

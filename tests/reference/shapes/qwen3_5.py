@@ -7,6 +7,7 @@ import transformers as hf
 
 import vocabulary
 from shapes.common import Blueprint, Text, Tower, text_settings
+from shapes.fp8 import Fp8
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Qwen35:
     text: Hybrid
     tower: Tower
     rows: tuple[int, int] = (64, 16384)  # the fewest and the most that a picture is resized to
+    fp8: Fp8 | None = None
 
     def blueprint(self) -> Blueprint:
         tokenizer, tower = vocabulary.qwen_tokenizer(self.text.vocab), self.tower
@@ -91,4 +93,4 @@ class Qwen35:
         videos = hf.Qwen3VLVideoProcessor()
         processor = hf.Qwen3VLProcessor(images, tokenizer, videos, vocabulary.QWEN_TEMPLATE)
         model_class = getattr(hf, f"{family}ForConditionalGeneration")
-        return Blueprint(model_class, config, processor, stacked_experts=True)
+        return Blueprint(model_class, config, processor, stacked_experts=not self.fp8, fp8=self.fp8)
