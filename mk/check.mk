@@ -53,7 +53,7 @@ soak:
 
 # In bin/, because a program finds the CUDA backend from its own folder.
 BENCH_TOOLS := $(BUILD)/tests/tools/router/plan \
-               $(BUILD)/tests/tools/encoder/time_tower $(BUILD)/tests/tools/compute/time_ops
+               $(BUILD)/tests/tools/encoder/time_tower $(patsubst %.c,$(BUILD)/%,$(wildcard tests/tools/compute/time_*.c))
 
 bench:
 	$(if $(NVCC),,$(error $(NO_NVCC)))
