@@ -116,10 +116,11 @@ void request_name_content(struct request *r) {
 }
 
 /* The pixels are what preprocessing made, and a router's encoders all do the same with them. */
-struct digest request_name_tile(const struct request *r, const struct image *tile) {
+struct digest request_name_tile(const struct request *r, struct image_size size,
+                                const struct digest *bands) {
     EVP_MD_CTX *hash = begin_salted(r, "tile");
     digest_add(hash, r->service->fingerprint, strlen(r->service->fingerprint));
-    digest_add(hash, &tile->size, sizeof tile->size);
-    digest_add(hash, tile->pixels, image_bytes(tile->size));
+    digest_add(hash, &size, sizeof size);
+    digest_add(hash, bands, tiling_count_bands(size) * sizeof *bands);
     return digest_end(hash);
 }

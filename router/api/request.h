@@ -54,6 +54,8 @@ struct request {
 
     void *state; /* the dialect's own, or NULL */
     void (*free_state)(void *state);
+    /* If set, rewords the error of a picture that could not be decoded. On a cutting thread. */
+    void (*explain_picture)(const struct request *r, uint32_t picture, struct error *err);
 
     bool stream, stream_usage, continuous_usage, return_token_ids, hide_reasoning;
 };
@@ -86,8 +88,9 @@ bool request_is_models_own_stop(const struct request *r, uint32_t token);
 void request_read_cache_fields(struct request *r, const struct fields *f);
 /* For a planned request that still has its JSON: r->contents, the marks and the conversation. */
 void request_name_content(struct request *r);
-/* The tile's key in the embedding cache. */
-struct digest request_name_tile(const struct request *r, const struct image *tile);
+/* The tile's key in the embedding cache, from the digest of each of its bands. */
+struct digest request_name_tile(const struct request *r, struct image_size size,
+                                const struct digest *bands);
 
 /* ---- branch.c: the first two hash, and need the JSON ---- */
 

@@ -148,6 +148,12 @@ void dispatch_pause(struct dispatch *d, struct job *job, bool paused) {
         placement_send_pause(d, job);
 }
 
+void dispatch_cut_part(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
+                       uint32_t n_whole, uint64_t now) {
+    supply_cut_part(&d->supply, cut, tiles, n_whole, now);
+    advance(d, now);
+}
+
 void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        const struct error *failure, uint64_t now) {
     struct job *job = (struct job *)supply_cut_done(&d->supply, cut, tiles, now);

@@ -24,7 +24,11 @@ enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uin
 void dispatch_cancel(struct dispatch *d, struct job *job, uint64_t now);
 /* Holds or releases the job's sequence at its worker. A few more tokens may still come. */
 void dispatch_pause(struct dispatch *d, struct job *job, bool paused);
-/* Takes the tiles' pixels. If cutting failed `tiles` is NULL, and the job fails with `failure`. */
+/* Takes the pixels of those among a picture's first `n_whole` tiles that it has not been given. */
+void dispatch_cut_part(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
+                       uint32_t n_whole, uint64_t now);
+/* Takes the other tiles' pixels. If cutting failed `tiles` is NULL, and the job fails with
+ * `failure`. */
 void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        const struct error *failure, uint64_t now);
 void dispatch_fail_all(struct dispatch *d, const struct error *failure);

@@ -50,8 +50,7 @@ struct embedding *embeddings_recall(struct embeddings *c, const struct digest *c
 
 void embeddings_remember(struct embeddings *c, const struct digest *content,
                          const struct digest *key) {
-    if (c->capacity)
-        memo_put(c->keys, content, key);
+    memo_put(c->keys, content, key);
 }
 
 static uint64_t cost(const struct embedding *e) {
@@ -96,7 +95,7 @@ void embeddings_add(struct embeddings *c, const struct digest *key, uint32_t row
     struct embedding *e = xmalloc(sizeof *e);
     *e = (struct embedding){.key = *key, .rows = rows, .bytes = room};
     c->passing_bytes += room;
-    if (c->capacity && !tsearch(e, &c->tree, compare))
+    if (!tsearch(e, &c->tree, compare))
         abort(); /* as xmalloc does */
     embeddings_hold(c, e, first);
 }

@@ -2,7 +2,7 @@
  *
  * An embedding lives as long as it has a reader. A whole one is also cached if it fits, and then
  * outlives its readers until it is the least recently used. The rest are only passing through, and
- * their bytes are the caller's to bound. With a capacity of 0 nothing is ever found. */
+ * their bytes are the caller's to bound. With a capacity of 0 only what has a reader is found. */
 #pragma once
 
 #include <sys/queue.h>

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
@@ -24,7 +25,9 @@ struct slot {
 };
 
 struct picture {
-    struct cut *cut;
+    struct feed *feed;
+    struct cut *cut; /* its feed's, or another's that it follows */
+    LIST_ENTRY(picture) entry;
     uint64_t due_at;
 };
 
@@ -44,8 +47,11 @@ struct feed {
 /* Outlives its feed, since the memory is in use until the cutting stops. */
 struct cut {
     struct feed *feed;
-    uint32_t picture, n_tiles;
+    uint32_t picture, n_tiles, n_taken;
     uint64_t reserved;
+    struct digest name; /* of its first span */
+    LIST_ENTRY(cut) entry;
+    LIST_HEAD(, picture) waiting;
 };
 
 void supply_init(struct supply *s, const struct dispatch_config *config, const struct pool *pool,
@@ -206,18 +212,28 @@ static bool read_from(struct supply *s, struct slot *slot, struct embedding *e) 
         return false;
     embeddings_hold(&s->embeddings, e, &slot->reader);
     slot->state = SLOT_READING;
-    s->config->metrics->embedding_queries++;
-    s->config->metrics->embedding_hits++;
+    s->config->metrics->embedding_queries += s->embeddings.capacity > 0;
+    s->config->metrics->embedding_hits += s->embeddings.capacity > 0;
     challenge_maker(s, slot);
     file_slot(s, slot);
     return true;
 }
 
+/* With no cache, where the span's content is kept: no other request has it there while this one
+ * lasts. */
+static struct digest name_span(const struct supply *s, const struct feed *feed, uint32_t span) {
+    const struct digest *content = &feed->source.job->contents[span];
+    struct digest place = {0};
+    memcpy(place.bytes, &(uintptr_t){(uintptr_t)content}, sizeof(uintptr_t));
+    return s->embeddings.capacity ? *content : place;
+}
+
 /* Tries to serve a wanted span without decoding its picture. */
 static bool recall(struct supply *s, struct feed *feed, uint32_t span) {
     struct slot *slot = &feed->slots[span];
+    struct digest name = name_span(s, feed, span);
     return slot->wanted && slot->state == SLOT_EMPTY &&
-           read_from(s, slot, embeddings_recall(&s->embeddings, &feed->source.job->contents[span]));
+           read_from(s, slot, embeddings_recall(&s->embeddings, &name));
 }
 
 static void want_span(struct supply *s, struct feed *feed, uint32_t span, uint64_t now) {
@@ -297,9 +313,13 @@ void supply_close(struct supply *s, struct feed *feed) {
             empty(s, &feed->slots[i]);
     for (uint32_t i = 0; i < feed->prompt->n_spans; i++)
         empty(s, &feed->slots[i]);
-    for (uint32_t p = 0; p < feed->prompt->n_pictures; p++)
-        if (feed->pictures[p].cut)
-            feed->pictures[p].cut->feed = NULL;
+    for (uint32_t p = 0; p < feed->prompt->n_pictures; p++) {
+        struct picture *picture = &feed->pictures[p];
+        if (picture->cut)
+            LIST_REMOVE(picture, entry);
+        if (picture->cut && picture->cut->feed == feed)
+            picture->cut->feed = NULL;
+    }
     move_to(feed, NULL);
     free(feed->pictures);
     free(feed);
@@ -413,6 +433,32 @@ static bool recall_instead(struct supply *s, struct feed *feed) {
     return found;
 }
 
+static struct digest name_next_picture(const struct supply *s, const struct feed *feed) {
+    const struct prompt *prompt = feed->prompt;
+    return name_span(s, feed, prompt->pictures[prompt->spans[feed->next_span].picture].first_span);
+}
+
+static void wait_for(struct cut *cut, struct feed *feed) {
+    struct picture *picture = &feed->pictures[feed->prompt->spans[feed->next_span].picture];
+    picture->feed = feed;
+    picture->cut = cut;
+    LIST_INSERT_HEAD(&cut->waiting, picture, entry);
+}
+
+/* If the same picture is being cut, its tiles can soon be recalled. */
+static bool follow_instead(struct supply *s, struct feed *feed) {
+    struct digest name = name_next_picture(s, feed);
+    struct cut *cut;
+    LIST_FOREACH(cut, &s->cuts, entry) {
+        if (cut->feed && memcmp(&cut->name, &name, sizeof name) == 0) {
+            wait_for(cut, feed);
+            review(s, feed);
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool start_cut(struct supply *s, struct feed *feed) {
     uint32_t p = feed->prompt->spans[feed->next_span].picture;
     const struct prompt_picture *plan = &feed->prompt->pictures[p];
@@ -430,8 +476,13 @@ static bool start_cut(struct supply *s, struct feed *feed) {
         }
     }
     struct cut *cut = xmalloc(sizeof *cut);
-    *cut = (struct cut){feed, p, plan->n_spans, plan->cut_bytes};
-    feed->pictures[p].cut = cut;
+    *cut = (struct cut){.feed = feed,
+                        .picture = p,
+                        .n_tiles = plan->n_spans,
+                        .reserved = plan->cut_bytes,
+                        .name = name_next_picture(s, feed)};
+    LIST_INSERT_HEAD(&s->cuts, cut, entry);
+    wait_for(cut, feed);
     s->pixel_bytes += cut->reserved;
     s->n_cuts++;
     move_to(feed, NULL); /* its next picture waits behind other requests' */
@@ -444,7 +495,7 @@ static bool start_cut(struct supply *s, struct feed *feed) {
 void supply_start(struct supply *s) {
     struct feed *feed;
     while (s->n_cuts < s->config->max_cuts && (feed = TAILQ_FIRST(&s->wanted)) &&
-           (recall_instead(s, feed) || start_cut(s, feed)))
+           (recall_instead(s, feed) || follow_instead(s, feed) || start_cut(s, feed)))
         continue;
 }
 
@@ -462,39 +513,64 @@ static void make_tile(struct supply *s, struct slot *slot, struct cut_tile *tile
     batcher_add(s->batcher, &slot->tile, now);
 }
 
-static void queue_tiles(struct supply *s, const struct cut *cut, struct cut_tile *tiles,
-                        uint64_t now) {
-    struct feed *feed = cut->feed;
-    for (uint32_t i = 0; i < cut->n_tiles; i++) {
-        uint32_t span = feed->prompt->pictures[cut->picture].first_span + i;
-        struct slot *slot = &feed->slots[span];
-        embeddings_remember(&s->embeddings, &feed->source.job->contents[span], &tiles[i].key);
-        if (slot->state != SLOT_CUTTING)
-            continue;
-        s->reserved_bytes -= rows_room(s, slot->tile.rows);
-        if (!read_from(s, slot, embeddings_find(&s->embeddings, &tiles[i].key)))
-            make_tile(s, slot, &tiles[i], now);
+static void queue_tile(struct supply *s, struct feed *feed, uint32_t span, struct cut_tile *tile,
+                       uint64_t now) {
+    struct slot *slot = &feed->slots[span];
+    struct digest name = name_span(s, feed, span);
+    if (!s->embeddings.capacity)
+        tile->key = name;
+    embeddings_remember(&s->embeddings, &name, &tile->key);
+    if (slot->state != SLOT_CUTTING)
+        return;
+    s->reserved_bytes -= rows_room(s, slot->tile.rows);
+    if (!read_from(s, slot, embeddings_find(&s->embeddings, &tile->key)))
+        make_tile(s, slot, tile, now);
+}
+
+void supply_cut_part(struct supply *s, struct cut *cut, struct cut_tile *tiles, uint32_t n_whole,
+                     uint64_t now) {
+    for (; cut->n_taken < n_whole; cut->n_taken++) {
+        struct cut_tile *tile = &tiles[cut->n_taken];
+        uint64_t bytes = MIN(cut->reserved, image_bytes(tile->image.size));
+        cut->reserved -= bytes;
+        s->pixel_bytes -= bytes;
+        if (cut->feed)
+            queue_tile(s, cut->feed,
+                       cut->feed->prompt->pictures[cut->picture].first_span + cut->n_taken, tile,
+                       now);
+        free(tile->image.pixels);
+        tile->image.pixels = NULL;
     }
-    struct job_report *report = feed->source.job->report;
-    uint64_t took = now - feed->pictures[cut->picture].due_at;
-    report->preprocess_ns = MAX(report->preprocess_ns, took);
-    metrics_observe(s->config->metrics, STAGE_PREPROCESS, took);
+}
+
+/* Those that followed the cut take its tiles now, before its own job can have done with them. */
+static void end_wait(struct supply *s, struct picture *picture) {
+    struct feed *feed = picture->feed;
+    const struct prompt_picture *plan = &feed->prompt->pictures[picture - feed->pictures];
+    LIST_REMOVE(picture, entry);
+    picture->cut = NULL;
+    for (uint32_t i = plan->first_span; i < plan->first_span + plan->n_spans; i++)
+        recall(s, feed, i);
+    review(s, feed);
 }
 
 const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct cut_tile *tiles,
                                        uint64_t now) {
     struct feed *feed = cut->feed;
+    if (tiles)
+        supply_cut_part(s, cut, tiles, cut->n_tiles, now);
     s->pixel_bytes -= cut->reserved;
     s->n_cuts--;
     s->config->metrics->pictures_decoded += tiles != NULL;
-    if (feed && tiles)
-        queue_tiles(s, cut, tiles, now);
-    if (feed) {
-        feed->pictures[cut->picture].cut = NULL;
-        review(s, feed);
+    if (feed && tiles) {
+        struct job_report *report = feed->source.job->report;
+        uint64_t took = now - feed->pictures[cut->picture].due_at;
+        report->preprocess_ns = MAX(report->preprocess_ns, took);
+        metrics_observe(s->config->metrics, STAGE_PREPROCESS, took);
     }
-    for (uint32_t i = 0; tiles && i < cut->n_tiles; i++)
-        free(tiles[i].image.pixels);
+    for (struct picture *picture; (picture = LIST_FIRST(&cut->waiting));)
+        end_wait(s, picture);
+    LIST_REMOVE(cut, entry);
     free(cut);
     return feed ? feed->source.job : NULL;
 }

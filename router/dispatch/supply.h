@@ -6,7 +6,9 @@
  * asked for yet; any tile can be made again.
  *
  * Spans with the same tile read one embedding. The most urgent of them is its maker, whose request
- * answers for the tile at the batcher, and hands it on if that request ends first. */
+ * answers for the tile at the batcher, and hands it on if that request ends first. A picture
+ * that is being cut for one job is not cut again for another. With no cache, only jobs that share
+ * their `contents` array, as the branches of a request do, share any of this. */
 #pragma once
 
 #include "router/dispatch/batcher.h"
@@ -30,6 +32,7 @@ struct supply {
     struct embeddings embeddings;
     uint64_t pixel_bytes;
     uint64_t reserved_bytes; /* for the rows of pictures being cut */
+    LIST_HEAD(, cut) cuts;
     uint32_t n_cuts;
 };
 
@@ -62,6 +65,8 @@ bool supply_send(struct supply *s);
 const struct job_spec *supply_finished(const struct supply *s);
 /* Starts every cut that may start. */
 void supply_start(struct supply *s);
+void supply_cut_part(struct supply *s, struct cut *cut, struct cut_tile *tiles, uint32_t n_whole,
+                     uint64_t now);
 /* Takes the tiles' pixels; `tiles` is NULL if cutting failed. Returns the picture's job, or NULL if
  * it has ended. */
 const struct job_spec *supply_cut_done(struct supply *s, struct cut *cut, struct cut_tile *tiles,

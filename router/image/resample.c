@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "lib/base/macros.h"
+#include "lib/base/mem.h"
 #include "router/image/rows.h"
 
 enum { STRIP = ROWS_BLOCK, MAX_RADIUS = 3, MAX_PRECISION = 22 };
@@ -108,36 +109,63 @@ static struct taps axis_taps(const struct axis *axis, uint32_t i) {
     return (struct taps){axis->weights + i * axis->pitch, axis->reach[i].count, axis->precision};
 }
 
-struct job {
-    const struct image *from, *to;
+struct resampler {
+    struct image from;
+    struct image_size to;
     struct axis across, down;
-    size_t from_stride, to_stride;
+};
+
+/* The filling of one part. */
+struct job {
+    const struct resampler *r;
+    const struct image *part;
+    uint32_t left, top;
+    struct reach columns, rows; /* of the input, that the part depends on */
+    size_t from_stride, stride;
     uint8_t *strip_in, *strip_out; /* transposed: STRIP bytes for each byte of a row */
     uint8_t *window;               /* rows that have been resized across */
 };
+
+static struct reach axis_span(const struct axis *axis, uint32_t first, uint32_t count) {
+    if (!axis->reach)
+        return (struct reach){first, count};
+    struct reach start = axis->reach[first], end = axis->reach[first + count - 1];
+    return (struct reach){start.first, end.first + end.count - start.first};
+}
+
+static const uint8_t *input_row(const struct job *job, uint32_t y) {
+    return job->r->from.pixels + y * job->from_stride + (size_t)job->columns.first * 3;
+}
 
 static size_t window_rows(struct image_size from, struct image_size to) {
     return 2 * (axis_pitch(from.height, to.height, MAX_RADIUS) + STRIP);
 }
 
-/* Resizes up to STRIP rows from `top` into `out`, and returns how many there were. */
+/* Resizes up to STRIP rows from `top` into `out`, and returns how many there were. A last, short
+ * strip takes in rows above it, since only whole strips are transposed at full speed. */
 static uint32_t resize_strip(const struct job *job, uint32_t top, uint8_t *out) {
-    uint32_t rows = MIN(STRIP, job->from->size.height - top);
+    const struct axis *across = &job->r->across;
+    uint32_t rows = MIN(STRIP, job->rows.first + job->rows.count - top);
+    uint32_t again = top - job->rows.first >= STRIP ? STRIP - rows : 0;
     size_t pixel = (size_t)3 * STRIP;
-    rows_transpose(job->strip_in, STRIP, job->from->pixels + top * job->from_stride,
-                   job->from_stride, rows, job->from_stride);
-    for (uint32_t x = 0; x < job->to->size.width; x++)
-        rows_blend(job->strip_out + x * pixel, job->strip_in + job->across.reach[x].first * pixel,
-                   pixel, axis_taps(&job->across, x));
-    rows_transpose(out, job->to_stride, job->strip_out, STRIP, job->to_stride, rows);
+    rows_transpose(job->strip_in, STRIP, input_row(job, top - again), job->from_stride,
+                   rows + again, (size_t)job->columns.count * 3);
+    for (uint32_t x = 0; x < job->part->size.width; x++) {
+        uint32_t first = across->reach[job->left + x].first - job->columns.first;
+        rows_blend(job->strip_out + x * pixel, job->strip_in + first * pixel, pixel, pixel,
+                   axis_taps(across, job->left + x));
+    }
+    rows_transpose(out - again * job->stride, job->stride, job->strip_out, STRIP, job->stride,
+                   rows + again);
     return rows;
 }
 
 static void resize_both_ways(const struct job *job) {
-    size_t stride = job->to_stride, capacity = window_rows(job->from->size, job->to->size);
-    uint32_t top = 0, bottom = 0; /* the input rows that the window holds */
-    for (uint32_t y = 0; y < job->to->size.height; y++) {
-        struct reach reach = job->down.reach[y];
+    const struct resampler *r = job->r;
+    size_t stride = job->stride, capacity = window_rows(r->from.size, r->to);
+    uint32_t top = job->rows.first, bottom = top; /* the input rows that the window holds */
+    for (uint32_t y = 0; y < job->part->size.height; y++) {
+        struct reach reach = r->down.reach[job->top + y];
         while (bottom < reach.first + reach.count) {
             if (bottom - top + STRIP > capacity) {
                 memmove(job->window, job->window + (reach.first - top) * stride,
@@ -146,47 +174,82 @@ static void resize_both_ways(const struct job *job) {
             }
             bottom += resize_strip(job, bottom, job->window + (bottom - top) * stride);
         }
-        rows_blend(job->to->pixels + y * stride, job->window + (reach.first - top) * stride, stride,
-                   axis_taps(&job->down, y));
+        rows_blend(job->part->pixels + y * stride, job->window + (reach.first - top) * stride,
+                   stride, stride, axis_taps(&r->down, job->top + y));
     }
 }
 
-static void run(const struct job *job) {
-    const struct image *from = job->from, *to = job->to;
-    size_t stride = job->to_stride;
-    if (job->across.reach && job->down.reach) {
-        resize_both_ways(job);
-    } else if (job->across.reach) {
-        for (uint32_t y = 0; y < to->size.height;)
-            y += resize_strip(job, y, to->pixels + y * stride);
-    } else if (job->down.reach) {
-        for (uint32_t y = 0; y < to->size.height; y++)
-            rows_blend(to->pixels + y * stride, from->pixels + job->down.reach[y].first * stride,
-                       stride, axis_taps(&job->down, y));
-    } else {
-        memcpy(to->pixels, from->pixels, image_bytes(to->size));
+static void keep_width(const struct job *job) {
+    const struct axis *down = &job->r->down;
+    uint8_t *out = job->part->pixels;
+    for (uint32_t y = job->top; y < job->top + job->part->size.height; y++, out += job->stride) {
+        if (down->reach)
+            rows_blend(out, input_row(job, down->reach[y].first), job->from_stride, job->stride,
+                       axis_taps(down, y));
+        else
+            memcpy(out, input_row(job, y), job->stride);
     }
+}
+
+static bool change_width(struct job *job) {
+    /* Zeroed, because a short strip is blended whole. */
+    job->strip_in = calloc((size_t)job->columns.count * 3, STRIP);
+    job->strip_out = malloc(job->stride * STRIP);
+    /* With room above the window for the rows that a last strip takes in. */
+    uint8_t *room = malloc(job->stride * (STRIP + window_rows(job->r->from.size, job->r->to)));
+    bool ok = job->strip_in && job->strip_out && room;
+    if (ok && job->r->down.reach) {
+        job->window = room + job->stride * STRIP;
+        resize_both_ways(job);
+    } else if (ok) {
+        for (uint32_t y = 0; y < job->part->size.height;)
+            y += resize_strip(job, job->top + y, job->part->pixels + y * job->stride);
+    }
+    free(job->strip_in);
+    free(job->strip_out);
+    free(room);
+    return ok;
+}
+
+bool resampler_fill(const struct resampler *r, uint32_t left, uint32_t top,
+                    const struct image *part) {
+    struct job job = {.r = r,
+                      .part = part,
+                      .left = left,
+                      .top = top,
+                      .columns = axis_span(&r->across, left, part->size.width),
+                      .rows = axis_span(&r->down, top, part->size.height),
+                      .from_stride = (size_t)r->from.size.width * 3,
+                      .stride = (size_t)part->size.width * 3};
+    if (r->across.reach)
+        return change_width(&job);
+    keep_width(&job);
+    return true;
+}
+
+struct resampler *resampler_new(const struct image *from, struct image_size to,
+                                enum resample_filter filter) {
+    struct resampler *r = xmalloc(sizeof *r);
+    *r = (struct resampler){.from = *from, .to = to};
+    if (axis_init(&r->across, from->size.width, to.width, &FILTERS[filter]) &&
+        axis_init(&r->down, from->size.height, to.height, &FILTERS[filter]))
+        return r;
+    resampler_free(r);
+    return NULL;
+}
+
+void resampler_free(struct resampler *r) {
+    if (!r)
+        return;
+    axis_free(&r->across);
+    axis_free(&r->down);
+    free(r);
 }
 
 bool resample(const struct image *from, const struct image *to, enum resample_filter filter) {
-    struct job job = {.from = from,
-                      .to = to,
-                      .from_stride = (size_t)from->size.width * 3,
-                      .to_stride = (size_t)to->size.width * 3};
-    /* Zeroed, because a short strip is blended whole. */
-    job.strip_in = calloc(job.from_stride, STRIP);
-    job.strip_out = malloc(job.to_stride * STRIP);
-    job.window = malloc(job.to_stride * window_rows(from->size, to->size));
-    bool ok = job.strip_in && job.strip_out && job.window &&
-              axis_init(&job.across, from->size.width, to->size.width, &FILTERS[filter]) &&
-              axis_init(&job.down, from->size.height, to->size.height, &FILTERS[filter]);
-    if (ok)
-        run(&job);
-    axis_free(&job.across);
-    axis_free(&job.down);
-    free(job.strip_in);
-    free(job.strip_out);
-    free(job.window);
+    struct resampler *r = resampler_new(from, to->size, filter);
+    bool ok = r && resampler_fill(r, 0, 0, to);
+    resampler_free(r);
     return ok;
 }
 
@@ -195,7 +258,12 @@ static uint64_t axis_bytes(uint32_t from, uint32_t to) {
     return to * (axis_pitch(from, to, MAX_RADIUS) * weight + sizeof(struct reach));
 }
 
-uint64_t resample_scratch_bytes(struct image_size from, struct image_size to) {
-    uint64_t pixels = (uint64_t)from.width * STRIP + to.width * (STRIP + window_rows(from, to));
-    return pixels * 3 + axis_bytes(from.width, to.width) + axis_bytes(from.height, to.height);
+uint64_t resample_scratch_bytes(struct image_size from, struct image_size to, uint32_t parts,
+                                uint32_t part_width) {
+    uint64_t columns =
+        (uint64_t)from.width * part_width / to.width + axis_pitch(from.width, to.width, MAX_RADIUS);
+    uint64_t pixels =
+        MIN(columns, from.width) * STRIP + part_width * (window_rows(from, to) + (size_t)2 * STRIP);
+    return (from.width == to.width ? 0 : pixels * 3 * parts) + axis_bytes(from.width, to.width) +
+           axis_bytes(from.height, to.height);
 }

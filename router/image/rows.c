@@ -12,7 +12,8 @@
 /* In these loops, a last block that would overrun is moved back to overlap the one before it. */
 
 /* Two rows at a time: their bytes are interleaved, so that one multiply-add weighs both. */
-AVX2 static void blend_avx2(uint8_t *out, const uint8_t *in, size_t len, struct taps taps) {
+AVX2 static void blend_avx2(uint8_t *out, const uint8_t *in, size_t stride, size_t len,
+                            struct taps taps) {
     const __m256i zero = _mm256_setzero_si256();
     const __m256i half = _mm256_set1_epi32(1 << (taps.precision - 1));
     const __m256i shift = _mm256_set1_epi32((int)taps.precision);
@@ -24,9 +25,10 @@ AVX2 static void blend_avx2(uint8_t *out, const uint8_t *in, size_t len, struct 
             int32_t pair;
             memcpy(&pair, taps.weights + t, sizeof pair);
             __m256i w = _mm256_set1_epi32(pair);
-            __m256i a = _mm256_loadu_si256((const void *)(row + t * len));
-            __m256i b =
-                t + 1 < taps.count ? _mm256_loadu_si256((const void *)(row + (t + 1) * len)) : zero;
+            __m256i a = _mm256_loadu_si256((const void *)(row + t * stride));
+            __m256i b = t + 1 < taps.count
+                            ? _mm256_loadu_si256((const void *)(row + (t + 1) * stride))
+                            : zero;
             __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
             s0 = _mm256_add_epi32(s0, _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), w));
             s1 = _mm256_add_epi32(s1, _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), w));
@@ -78,17 +80,17 @@ AVX2 static void transpose_avx2(uint8_t *out, size_t out_stride, const uint8_t *
 }
 #endif
 
-void rows_blend(uint8_t *out, const uint8_t *in, size_t len, struct taps taps) {
+void rows_blend(uint8_t *out, const uint8_t *in, size_t stride, size_t len, struct taps taps) {
 #ifdef __x86_64__
     if (len >= ROWS_BLOCK && __builtin_cpu_supports("avx2")) {
-        blend_avx2(out, in, len, taps);
+        blend_avx2(out, in, stride, len, taps);
         return;
     }
 #endif
     for (size_t x = 0; x < len; x++) {
         int32_t sum = 1 << (taps.precision - 1);
         for (size_t t = 0; t < taps.count; t++)
-            sum += taps.weights[t] * in[t * len + x];
+            sum += taps.weights[t] * in[t * stride + x];
         out[x] = (uint8_t)MIN(MAX(sum, 0) >> taps.precision, 255);
     }
 }

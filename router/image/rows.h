@@ -14,9 +14,9 @@ struct taps {
     uint32_t count, precision;
 };
 
-/* Sets out[0..len) to the weighted sum of taps.count rows of `len` bytes that follow one another
- * from `in`, rounded and clamped. */
-void rows_blend(uint8_t *out, const uint8_t *in, size_t len, struct taps taps);
+/* Sets out[0..len) to the weighted sum of taps.count rows that begin `stride` bytes apart from
+ * `in`, rounded and clamped. */
+void rows_blend(uint8_t *out, const uint8_t *in, size_t stride, size_t len, struct taps taps);
 
 /* out[column * out_stride + row] = in[row * in_stride + column]. */
 void rows_transpose(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,

@@ -35,10 +35,27 @@ static inline struct image_size tiling_canvas(const struct tiling *t) {
     return (struct image_size){t->columns * t->tile.width, t->rows * t->tile.height};
 }
 
-/* The most that tiling_cut holds at once, its tiles included. */
-uint64_t tiling_cut_bytes(const struct tiling *t, const struct image_header *header);
+/* A tile is made in bands of whole rows, which depend on its size alone. */
+uint32_t tiling_count_bands(struct image_size tile);
+struct image tiling_band(const struct image *tile, uint32_t band);
 
-/* Decodes the file and fills tiles[0..tiling_count). Each tile's pixels are an allocation of their
- * own, which the caller frees. Fails as image_decode does, and then leaves nothing to free. */
+/* A decoded picture, from which its tiles are filled. */
+struct cutter;
+
+enum { CUTTER_BANDS_AT_ONCE = 16 }; /* in the tiles' order: what tiling_cut_bytes allows for */
+
+/* Decodes the file and allocates tiles[0..tiling_count), which it borrows. The caller frees each
+ * tile's pixels, after a failure too. NULL on failure, which is as image_decode's. */
+struct cutter *cutter_open(const struct tiling *t, struct image_file file, struct image *tiles,
+                           struct error *err);
+/* Threads may fill different bands at once. False if memory runs out. */
+bool cutter_fill(const struct cutter *c, uint32_t tile, uint32_t band);
+/* Sets the error for that. */
+enum status cutter_no_memory(struct error *err);
+void cutter_close(struct cutter *c); /* accepts NULL */
+
+/* All of that on one thread. A failure leaves nothing to free. */
 enum status tiling_cut(const struct tiling *t, struct image_file file, struct image *tiles,
                        struct error *err);
+/* The most that cutting holds at once, the tiles included. */
+uint64_t tiling_cut_bytes(const struct tiling *t, const struct image_header *header);

@@ -50,8 +50,9 @@ static struct names name(struct sample s) {
         r.prompt.tokens[r.prompt.n_tokens++] = (uint32_t)*at;
     request_name_content(&r);
     assert_int_equal(r.settings.marks[0], strcspn(s.tokens, ".") + 1);
-    struct names names = {
-        {r.contents[0], r.contents[1]}, request_name_tile(&r, &tile), r.settings.conversation};
+    struct names names = {{r.contents[0], r.contents[1]},
+                          request_name_tile(&r, tile.size, &(struct digest){{1}}),
+                          r.settings.conversation};
     request_free(&r);
     return names;
 }

@@ -85,10 +85,37 @@ static void tiles_go_row_by_row_and_the_thumbnail_last(void **state) {
     buf_free(&file);
 }
 
+static void tiles_of_several_bands_equal_the_whole_resized(void **state) {
+    (void)state;
+    static const struct image_size sizes[] = {{1301, 777}, {2048, 301}, {97, 600}, {2048, 600}};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        struct image original = noise(sizes[i]), tiles[5];
+        struct buf file = make_png(original.size, PNG_FORMAT_RGB, original.pixels);
+        struct tiling t = {RESAMPLE_BICUBIC, sizes[i],  {1024, 300}, 2, 2,
+                           THUMBNAIL_FIRST,  {700, 333}};
+        assert_int_equal(tiling_count_bands(t.tile), 3);
+        assert_int_equal(tiling_cut(&t, as_file(file), tiles, &(struct error){0}), ST_OK);
+        struct image whole = resized(&original, t.leading, t.filter);
+        struct image canvas = resized(&original, tiling_canvas(&t), t.filter);
+        assert_memory_equal(tiles[0].pixels, whole.pixels, image_bytes(t.leading));
+        for (size_t y = 0; y < 600; y++)
+            for (size_t x = 0; x < 2; x++)
+                assert_memory_equal(tiles[1 + y / 300 * 2 + x].pixels + y % 300 * 3072,
+                                    canvas.pixels + (y * 2 + x) * 3072, 3072);
+        for (size_t k = 0; k < COUNT_OF(tiles); k++)
+            free(tiles[k].pixels);
+        free(whole.pixels);
+        free(canvas.pixels);
+        free(original.pixels);
+        buf_free(&file);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(resizing_equals_torchvision),
         cmocka_unit_test(tiles_go_row_by_row_and_the_thumbnail_last),
+        cmocka_unit_test(tiles_of_several_bands_equal_the_whole_resized),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
