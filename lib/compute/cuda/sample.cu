@@ -90,7 +90,7 @@ DEVICE uint32_t kth_key(uint32_t limit, uint32_t k, int digits, EachKey each_key
 
 /* The k best segments have k tokens at least as good as the worst of their best. */
 DEVICE uint32_t top_k_cut(const Scores &scores, uint32_t limit, uint32_t k) {
-    limit = kth_key(limit, k, 1, [&](uint32_t, auto count) {
+    limit = kth_key(limit, k, 2, [&](uint32_t, auto count) {
         scores.each_segment([&](const Segment &s) { count(scores.least_key(s)); });
     });
     return kth_key(limit, k, SAMPLING_DIGITS, [&](uint32_t upto, auto count) {

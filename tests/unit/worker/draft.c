@@ -2,6 +2,10 @@
 
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
+#include "lib/grammar/grammar.h"
+#include "lib/grammar/vocabulary.h"
+
+enum { THIRD = FAKE_POISON / 3 };
 
 void draft_begin(struct draft *d, uint64_t request, uint32_t prompt_len, uint32_t max_tokens) {
     *d = (struct draft){
@@ -28,6 +32,52 @@ void draft_add_span(struct draft *d, uint32_t start, uint32_t rows) {
     span->content = (ProtobufCBinaryData){CONTENT_BYTES, (uint8_t *)d->contents[d->submit.n_spans]};
     d->contents[d->submit.n_spans][0] = d->sampling.seed;
     d->span_list[d->submit.n_spans++] = span;
+}
+
+void draft_read_out(struct draft *d, const struct runner_info *model, uint32_t n) {
+    pb__readout__init(&d->readout);
+    d->readout.rows = d->readout_rows;
+    d->readout.n_rows = n;
+    d->readout.from_head = !model->readout_rows;
+    d->submit.readout = &d->readout;
+    d->submit.bidirectional = model->bidirectional;
+    d->submit.max_tokens = 0;
+}
+
+void draft_constrain(struct draft *d) {
+    static struct buf packed;
+    struct grammar_state states[3];
+    struct grammar_edge edges[6];
+    for (uint32_t i = 0; i < COUNT_OF(edges); i++) {
+        uint32_t to = (i / 2 + 1 + i % 2) % 3;
+        states[i / 2] = (struct grammar_state){.first_edge = i / 2 * 2, .n_edges = 2};
+        edges[i] =
+            (struct grammar_edge){EDGE_BYTES, .low = (uint8_t)('0' + to * THIRD),
+                                  .high = (uint8_t)('0' + to * THIRD + THIRD - 1), .target = to};
+    }
+    if (!packed.len)
+        grammar_pack(&(struct grammar){states, edges, COUNT_OF(states), .n_edges = COUNT_OF(edges)},
+                     &packed);
+    d->submit.grammar = (ProtobufCBinaryData){packed.len, (uint8_t *)packed.data};
+}
+
+uint64_t draft_allowed_after(uint32_t token) {
+    return ~(((UINT64_C(1) << THIRD) - 1) << token / THIRD * THIRD);
+}
+
+const Pb__Vocabulary *draft_vocabulary(void) {
+    static Pb__Vocabulary vocabulary = PB__VOCABULARY__INIT;
+    static struct buf packed;
+    uint8_t bytes[FAKE_POISON];
+    struct token_text tokens[FAKE_POISON];
+    for (uint32_t t = 0; t < FAKE_POISON; t++) {
+        bytes[t] = (uint8_t)('0' + t);
+        tokens[t] = (struct token_text){&bytes[t], 1, t};
+    }
+    if (!packed.len)
+        vocabulary_pack(tokens, FAKE_POISON, &packed);
+    vocabulary.tokens = (ProtobufCBinaryData){packed.len, (uint8_t *)packed.data};
+    return &vocabulary;
 }
 
 uint32_t draft_row_value(const struct draft *d, uint32_t token) {

@@ -16,8 +16,9 @@
 /* These take the place of worker/runner.c. */
 struct runner {
     struct fake_model model;
-    struct sampled sampled[STEPS_IN_FLIGHT][FAKE_MAX_SEQS];
+    struct fake_results results[STEPS_IN_FLIGHT];
     float logits[FAKE_MAX_SEQS][FAKE_VOCAB];
+    uint32_t sampled; /* steps that wait for no mask any more */
 };
 
 const struct runner_info *runner_info(const struct runner *r) {
@@ -25,7 +26,8 @@ const struct runner_info *runner_info(const struct runner *r) {
 }
 
 void runner_launch(struct runner *r, const struct step *step) {
-    fake_model_run(&r->model, step, r->sampled[stage.launched % STEPS_IN_FLIGHT]);
+    bool whole = fake_model_run(&r->model, step, &r->results[stage.launched % STEPS_IN_FLIGHT]);
+    r->sampled += whole;
     stage.launched++;
 }
 
@@ -34,17 +36,15 @@ uint32_t *runner_masks(struct runner *r) {
 }
 
 void runner_sample(struct runner *r) {
-    (void)r;
-    fail_msg("no request here has a grammar");
+    fake_model_sample(&r->model, &r->results[r->sampled++ % STEPS_IN_FLIGHT]);
 }
 
 bool runner_ready(struct runner *r) {
-    (void)r;
-    return stage.collected < stage.finished;
+    return stage.collected < stage.finished && stage.collected < r->sampled;
 }
 
 enum status runner_collect(struct runner *r, struct step_result *out, struct error *err) {
-    *out = (struct step_result){.sampled = r->sampled[stage.collected % STEPS_IN_FLIGHT],
+    *out = (struct step_result){.sampled = r->results[stage.collected % STEPS_IN_FLIGHT].sampled,
                                 .logits = r->logits[0]};
     r->logits[0][0] = (float)stage.collected;
     return stage_collect(err);
@@ -54,6 +54,7 @@ static const char *logits_dir;
 
 static enum status run_engine(struct member *member, struct error *err) {
     static struct runner runner;
+    runner.sampled = runner.model.n_samples = 0;
     runner.model.info = (struct runner_info){"fake",         FAKE_VOCAB,
                                              FAKE_HIDDEN,    .max_model_len = 100,
                                              .max_seqs = 2,  .max_batched_tokens = 32,
@@ -101,6 +102,30 @@ static void the_host_stays_a_step_ahead_and_answers_meanwhile(void **state) {
     expect_output(1, 1, PB__FINISH__FINISH_NONE);
     const Pb__Load *load = expect_output(1, 2, PB__FINISH__FINISH_LENGTH)->load;
     assert_int_equal(load->running + load->waiting + load->kv_pages_used, 0);
+    stage_close(ST_OK, "drained");
+}
+
+static void a_grammar_holds_back_only_the_sampling_of_the_next_step(void **state) {
+    (void)state;
+    enum { TOKENS = 20 };
+    stage_open(PB__ROLE__ROLE_WORKER, run_engine);
+    struct draft d;
+    draft_begin(&d, 1, 5, TOKENS);
+    draft_constrain(&d);
+    stage_send(LINK_MESSAGE_OF(SUBMIT, submit, &d.submit));
+    const Pb__Output *refusal = expect_output(1, 0, PB__FINISH__FINISH_INVALID)->outputs[0];
+    assert_non_null(strstr(refusal->reason, "needs a vocabulary"));
+    stage_send(LINK_MESSAGE_OF(VOCABULARY, vocabulary, (Pb__Vocabulary *)draft_vocabulary()));
+    stage_send(LINK_MESSAGE_OF(SUBMIT, submit, &d.submit));
+    for (uint32_t i = 0, last = 0; i < TOKENS; i++) {
+        stage_await_launches(MIN(i + 2, (uint32_t)TOKENS));
+        stage.finished++;
+        Pb__Finish finish = i + 1 < TOKENS ? PB__FINISH__FINISH_NONE : PB__FINISH__FINISH_LENGTH;
+        uint32_t token = expect_output(1, i, finish)->outputs[0]->token;
+        assert_true(draft_allowed_after(last) >> token & 1);
+        last = token;
+    }
+    stage_drain();
     stage_close(ST_OK, "drained");
 }
 
@@ -223,6 +248,7 @@ int main(void) {
         cmocka_unit_test(work_that_outlasts_the_drain_timeout_is_given_back),
         cmocka_unit_test(the_host_stays_a_step_ahead_and_answers_meanwhile),
         cmocka_unit_test(a_lost_link_cancels_its_work_and_a_lost_device_ends_the_worker),
+        cmocka_unit_test(a_grammar_holds_back_only_the_sampling_of_the_next_step),
         cmocka_unit_test(logits_go_to_a_file_with_a_safe_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

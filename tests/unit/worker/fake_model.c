@@ -11,16 +11,21 @@ static uint32_t first_seen(uint32_t window, uint32_t index) {
     return window && index >= window ? index + 1 - window : 0;
 }
 
-int32_t fake_choose(uint64_t memory, uint64_t seed, const struct token_bias *biases, uint32_t n) {
+int32_t fake_choose(uint64_t memory, uint64_t seed, const struct token_bias *biases, uint32_t n,
+                    uint64_t allowed) {
     float scores[FAKE_VOCAB];
     for (int t = 0; t < FAKE_VOCAB; t++)
-        scores[t] = rng_unit(rng_at(memory ^ seed, (uint64_t)t));
+        scores[t] = allowed >> t & 1 ? rng_unit(rng_at(memory ^ seed, (uint64_t)t)) : -1e9F;
     for (uint32_t i = 0; i < n; i++)
         scores[biases[i].token] += biases[i].value;
     int32_t best = 0;
     for (int32_t t = 1; t < FAKE_POISON; t++)
         best = scores[t] > scores[best] ? t : best;
     return best;
+}
+
+float fake_readout(uint64_t memory, uint32_t row) {
+    return rng_unit(rng_at(memory, row));
 }
 
 void fake_oracle_read(struct fake_oracle *o, const struct runner_info *info, uint32_t input) {
@@ -66,11 +71,12 @@ static void write_pages(struct fake_model *m, const struct step *step, const str
     slot->owner = seq->sampling->seed;
     assert_int_equal(slot->n_seen, seq->n_past);
     assert_true(!seq->skipped || seq->tokens == seq->skipped + seq->n_past);
-    assert_in_range(seq->n_new, 1, m->info.max_model_len - 1 - seq->n_past);
+    assert_in_range(seq->n_new, 1, m->info.max_model_len - !seq->readout.n - seq->n_past);
     assert_true(seq->tokens || (seq->n_new == 1 && slot->last_sampled >= 0));
     for (uint32_t i = 0; i < seq->n_new; i++) {
         uint32_t input = input_at(step, at + i, seq->tokens ? seq->tokens[i] : slot->last_sampled);
         slot->poisoned |= input == FAKE_POISON;
+        input += m->info.deterministic && seq->n_past >= seq->n_prompt ? FAKE_DECODED : 0;
         for (uint32_t g = 0; g < m->info.kv.n_groups; g++) {
             assert_true(seq->pages[g][(seq->n_past + i) / KV_PAGE_TOKENS] < m->info.kv_pages);
             *cell(m, seq, g, seq->n_past + i) = rng_at(input, seq->n_past + i) + g;
@@ -110,7 +116,52 @@ static void copy_all(struct copy_list list, void *blocks, size_t bytes) {
     }
 }
 
-void fake_model_run(struct fake_model *m, const struct step *step, struct sampled *out) {
+static void check_cuts(const struct runner_info *info, const struct step *step,
+                       const struct step_seq *seq) {
+    uint32_t end = seq->n_past + seq->n_new;
+    bool decodes = seq->n_past >= seq->n_prompt;
+    assert_true(!info->bidirectional || (seq->n_past == 0 && end == seq->n_prompt));
+    if (!info->deterministic)
+        return;
+    assert_true(decodes == (step->seqs[0].n_past >= step->seqs[0].n_prompt));
+    if (decodes) {
+        assert_true(seq->n_new == 1 && !seq->n_snapshots);
+        return;
+    }
+    assert_true(seq->n_past % DETERMINISTIC_GRID == 0);
+    assert_true(end == seq->n_prompt || (end < seq->n_prompt && end % DETERMINISTIC_GRID == 0));
+    for (uint32_t i = 0; i < seq->n_snapshots; i++)
+        assert_true(seq->snapshots[i].len % DETERMINISTIC_GRID == 0);
+}
+
+static void note_sample(struct fake_model *m, const struct step_seq *seq) {
+    struct fake_sample *s = &m->samples[m->n_samples++];
+    *s = (struct fake_sample){seq->slot, seq->sampling->top_logprobs, seq->n_biases,
+                              seq->sampling->seed, .masked = seq->masked};
+    assert_true(seq->n_biases <= COUNT_OF(s->biases) && !seq->readout.n);
+    for (uint32_t i = 0; i < seq->n_biases; i++)
+        s->biases[i] = seq->biases[i];
+}
+
+void fake_model_sample(struct fake_model *m, struct fake_results *out) {
+    for (uint32_t i = 0, n_masks = 0; i < m->n_samples; i++) {
+        const struct fake_sample *s = &m->samples[i];
+        struct fake_slot *slot = &m->slots[s->slot];
+        uint64_t allowed = UINT64_MAX;
+        if (s->masked)
+            memcpy(&allowed, m->masks[n_masks++], sizeof allowed);
+        int32_t token = fake_choose(slot->memory, s->seed, s->biases, s->n_biases, allowed);
+        out->sampled[i] =
+            (struct sampled){.token = token, .broken = slot->poisoned, .logprob = (float)-token};
+        for (uint32_t k = 0; k < s->top_logprobs; k++)
+            out->sampled[i].top_tokens[k] = token + (int32_t)k;
+        slot->last_sampled = token;
+    }
+    m->n_samples = 0;
+}
+
+bool fake_model_run(struct fake_model *m, const struct step *step, struct fake_results *out) {
+    assert_int_equal(m->n_samples, 0);
     uint32_t n_tokens = 0, slots_seen = 0;
     assert_in_range(step->n_seqs, 1, m->info.max_seqs);
     copy_all(step->page_loads, m->cells, sizeof m->cells[0]);
@@ -121,22 +172,26 @@ void fake_model_run(struct fake_model *m, const struct step *step, struct sample
         assert_true(seq->slot < m->info.max_seqs && !(slots_seen >> seq->slot & 1));
         assert_true(seq->n_new > 1 || n_tokens == i);
         slots_seen |= 1U << seq->slot;
+        check_cuts(&m->info, step, seq);
         write_pages(m, step, seq, n_tokens);
         n_tokens += seq->n_new;
     }
-    assert_in_range(n_tokens, 1, m->info.max_batched_tokens);
-    for (uint32_t i = 0; i < step->n_seqs; i++) {
+    assert_in_range(n_tokens, 1,
+                    step->n_seqs > 1 ? m->info.max_batched_tokens : runner_most_tokens(&m->info));
+    bool waits = false;
+    for (uint32_t i = 0, n_readouts = 0; i < step->n_seqs; i++) {
         const struct step_seq *seq = &step->seqs[i];
-        struct fake_slot *slot = &m->slots[seq->slot];
         attend(m, seq);
-        if (!seq->sample)
-            continue;
-        int32_t token = fake_choose(slot->memory, seq->sampling->seed, seq->biases, seq->n_biases);
-        *out = (struct sampled){.token = token, .broken = slot->poisoned, .logprob = (float)-token};
-        for (uint32_t k = 0; k < seq->sampling->top_logprobs; k++)
-            out->top_tokens[k] = token + (int32_t)k;
-        slot->last_sampled = token;
-        out++;
+        for (uint32_t k = 0; k < seq->readout.n; k++)
+            out->readouts[n_readouts][k] =
+                fake_readout(m->slots[seq->slot].memory, seq->readout.rows[k]);
+        n_readouts += seq->readout.n > 0;
+        waits |= seq->masked;
+        if (seq->sample)
+            note_sample(m, seq);
     }
     copy_all(step->page_saves, m->cells, sizeof m->cells[0]);
+    if (!waits)
+        fake_model_sample(m, out);
+    return !waits;
 }

@@ -115,7 +115,8 @@ static const char *plan(struct bench *b) {
 
 static void commit(struct bench *b) {
     static const struct sampled zeros[REQUESTS];
-    sched_commit(b->sched, &(struct step_result){.sampled = zeros}, b->now);
+    static const float logits[REQUESTS * MAX_READOUT_ROWS];
+    sched_commit(b->sched, &(struct step_result){.sampled = zeros, .readouts = logits}, b->now);
 }
 
 static const char *run(struct bench *b) {
@@ -422,6 +423,105 @@ static void wrong_rows_end_their_request(void **state) {
     BAD_ROWS(10, send_tile(b, 0, 0), "10 of its 10");
 }
 
+static struct draft *question(struct bench *b, uint32_t id, uint32_t len) {
+    struct draft *d = draft(b, id, len, 0);
+    draft_read_out(d, &b->config.model, 2);
+    return d;
+}
+
+static void bidirectional_prompts_go_whole_and_in_order(void **state) {
+    struct bench *b = *state;
+    b->config.model.bidirectional = true;
+    b->config.model.readout_rows = 2;
+    static const uint32_t lengths[] = {30, 30, FAKE_MAX_LEN, 4};
+    for (uint32_t id = 0; id < REQUESTS; id++)
+        submit(b, question(b, id, lengths[id]));
+    assert_string_equal(run(b), "a30 a30");
+    assert_string_equal(run(b), "a160");
+    assert_string_equal(run(b), "a4");
+    assert_int_equal(b->last[2].finish, PB__FINISH__FINISH_READOUT);
+    assert_int_equal(b->last[2].n_logits, 2);
+}
+
+static void a_step_waits_a_moment_for_submits_that_were_announced(void **state) {
+    struct bench *b = *state;
+    draft(b, 0, 5, 1)->submit.more = draft(b, 2, 7, 1)->submit.more = true;
+    submit(b, &b->drafts[0]);
+    assert_string_equal(run(b), "");
+    submit(b, draft(b, 1, 6, 1));
+    assert_string_equal(run(b), "a5 b6");
+    submit(b, &b->drafts[2]);
+    assert_string_equal(run(b), "");
+    assert_int_equal(b->wake, b->now + NS_PER_MS);
+    b->now = b->wake;
+    assert_string_equal(run(b), "c7");
+}
+
+static void questions_compute_their_picture_once(void **state) {
+    struct bench *b = *state;
+    b->config.model.caching = b->config.model.recurrent = true;
+    b->config.model.n_snapshots = 2;
+    b->config.model.max_batched_tokens = 300;
+    for (uint32_t id = 0; id < 3; id++) {
+        struct draft *d = question(b, id, 90);
+        draft_add_span(d, 60, 10);
+        d->contents[0][0] = 7;
+        d->tokens[71] = id;
+        d->submit.more = id < 2;
+        submit(b, d);
+    }
+    assert_string_equal(run(b), "a60");
+    send_tile(b, 0, 0);
+    assert_string_equal(run(b), "a30");
+    assert_string_equal(run(b), "a20 a20");
+    assert_memory_equal(b->wanted, ((uint32_t[]){1, 0, 0}), 3 * sizeof(uint32_t));
+    assert_int_equal(b->last[2].cached_tokens, 70);
+}
+
+static void deterministic_prompts_and_decodes_take_turns(void **state) {
+    struct bench *b = *state;
+    b->config.model.deterministic = true;
+    submit(b, draft(b, 0, 5, 9));
+    assert_string_equal(run(b), "a5");
+    draft(b, 1, 2 * DETERMINISTIC_GRID + 1, 9)->submit.n_tokens += 2;
+    submit(b, &b->drafts[1]);
+    static const char *const steps[] = {"a1", "b64", "a1", "b64", "a1", "b1", "a1 b1", "a1 b1"};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        assert_int_equal(b->n_tokens[1], 0);
+        assert_string_equal(run(b), steps[i]);
+    }
+    assert_int_equal(b->last[1].index, 2);
+}
+
+#define BAD_QUESTION(change, cause)                                                                \
+    (d = question(b, 0, 5), (change), submit(b, d), assert_invalid(b, cause))
+
+static void a_request_must_suit_the_models_ending_and_attention(void **state) {
+    struct bench *b = *state;
+    struct draft *d;
+    b->config.model.bidirectional = true;
+    b->config.model.readout_rows = 4;
+    BAD_QUESTION(d->submit.readout = NULL, "cannot generate");
+    BAD_QUESTION(d->submit.bidirectional = false, "bidirectional is false");
+    BAD_QUESTION(d->readout.from_head = true, "has no head");
+    BAD_QUESTION(d->readout_rows[1] = 4, "readout.rows is 4");
+    BAD_QUESTION(d->readout.n_rows = 0, "number of readout.rows");
+    BAD_QUESTION(d->submit.n_tokens++, "prompt_len");
+    BAD_QUESTION(draft_constrain(d), "grammar");
+}
+
+static void an_earlier_attempts_tokens_must_follow_the_grammar(void **state) {
+    struct bench *b = *state;
+    submit(b, draft(b, 1, 5, 1));
+    assert_string_equal(run(b), "b5");
+    sched_vocabulary(b->sched, NULL, draft_vocabulary());
+    struct draft *d = draft(b, 0, 5, 9);
+    draft_constrain(d);
+    d->submit.n_tokens++;
+    submit(b, d);
+    assert_invalid(b, "grammar");
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
@@ -444,6 +544,12 @@ int main(void) {
         TEST(the_wait_for_rows_is_no_part_of_the_prefill_time),
         TEST(a_wrong_submit_names_its_field),
         TEST(wrong_rows_end_their_request),
+        TEST(bidirectional_prompts_go_whole_and_in_order),
+        TEST(a_step_waits_a_moment_for_submits_that_were_announced),
+        TEST(questions_compute_their_picture_once),
+        TEST(deterministic_prompts_and_decodes_take_turns),
+        TEST(a_request_must_suit_the_models_ending_and_attention),
+        TEST(an_earlier_attempts_tokens_must_follow_the_grammar),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,6 @@
 /* The scheduler between a fake router and a fake model, through seeded schedules with tiny pools,
- * prompts that share starts, windows, late and lost rows, pauses, cancels and two steps in flight.
- */
+ * prompts that share starts, windows, late and lost rows, pauses, cancels and two steps in flight;
+ * with grammars and readouts, and in the deterministic and bidirectional modes. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -19,7 +19,7 @@
 #include "worker/kv_plan.h"
 #include "worker/scheduler_state.h"
 
-enum { SCHEDULES = 10000, MAX_REQUESTS = 12, MAX_ROUNDS = 100000 };
+enum { SCHEDULES = 20000, MAX_REQUESTS = 12, MAX_ROUNDS = 100000 };
 #define STALL_NS (100 * NS_PER_S)
 
 enum fault {
@@ -46,6 +46,7 @@ struct request {
     uint64_t submit_at, fault_at;
     bool submitted, paused, cancelled, ended;
     uint32_t answer[FAKE_MAX_LEN], answer_len, next_index, may_reuse;
+    uint64_t memory; /* after the prompt */
     Pb__Finish finish;
     struct transfer transfers[DRAFT_MAX_SPANS];
 };
@@ -54,7 +55,8 @@ struct request {
 static struct {
     uint64_t preemptions, rows_asked_again, overlapped_steps, tokens_on_device, resumed, cancelled;
     uint64_t hits, page_loads, slot_loads, skipped;
-    uint64_t finishes[PB__FINISH__FINISH_NOT_FINITE + 1];
+    uint64_t late_masks, followers, replays, grid_hits, packed_wholes, overdrafts;
+    uint64_t finishes[PB__FINISH__FINISH_READOUT + 1];
 } seen;
 
 struct world {
@@ -63,7 +65,8 @@ struct world {
     struct sched *sched;
     struct fake_model model;
     bool synchronous;
-    struct sampled results[STEPS_IN_FLIGHT][FAKE_MAX_SEQS];
+    struct fake_results results[STEPS_IN_FLIGHT];
+    bool awaits_masks;
     uint64_t done_at[STEPS_IN_FLIGHT], n_launched, n_committed;
     struct request requests[MAX_REQUESTS];
     uint32_t n_requests;
@@ -86,7 +89,7 @@ static uint64_t some_time(struct world *w) {
 /* Both links use the same keys. */
 static struct request *request_of(struct world *w, const struct seq_id *id) {
     size_t link = (size_t)((char *)id->link - w->links);
-    struct request *r = &w->requests[id->key.request * 4 + (size_t)id->key.attempt * 2 + link];
+    struct request *r = &w->requests[id->key.request * 4 + link * 2 + id->key.attempt];
     assert_true(r->submitted && !r->cancelled && !r->ended);
     return r;
 }
@@ -104,7 +107,15 @@ static void on_output(void *context, const struct seq_id *id, const Pb__Output *
         assert_true(r->fault == NEVER_READS || r->fault == LOSES_ROWS);
     } else if (output->finish == PB__FINISH__FINISH_NOT_FINITE) {
         assert_int_equal(r->fault, POISONED);
+    } else if (submit->readout) {
+        assert_true(output->finish == PB__FINISH__FINISH_READOUT && !output->has_token);
+        assert_true(output->cached_tokens <= r->may_reuse);
+        assert_int_equal(output->n_logits, submit->readout->n_rows);
+        for (size_t k = 0; k < output->n_logits; k++)
+            assert_true(output->logits[k] == fake_readout(r->memory, submit->readout->rows[k]));
     } else {
+        seen.grid_hits +=
+            output->cached_tokens && ((struct world *)context)->model.info.deterministic;
         assert_true(output->has_token && r->fault != POISONED);
         seen.hits += output->cached_tokens > 0;
         assert_true(output->cached_tokens <= r->may_reuse);
@@ -143,16 +154,19 @@ static void work_out_answer(struct request *r, const struct runner_info *info) {
     struct fake_oracle oracle = {0};
     for (uint32_t i = 0; i < d->submit.prompt_len; i++)
         fake_oracle_read(&oracle, info, prompt_input(d, i));
-    while (!r->finish) {
+    r->memory = oracle.memory;
+    while (!r->finish && !d->submit.readout) {
         struct token_bias biases[2 * DRAFT_MAX_IDS];
         uint32_t n = 0;
         for (size_t i = 0; i < d->sampling.n_bias_tokens; i++)
             biases[n++] = (struct token_bias){(int32_t)d->bias_tokens[i], d->bias_values[i]};
         for (size_t i = 0; i < d->submit.n_stop_tokens && r->answer_len < d->submit.min_tokens; i++)
             biases[n++] = (struct token_bias){(int32_t)d->stop_tokens[i], -INFINITY};
-        uint32_t token = (uint32_t)fake_choose(oracle.memory, d->sampling.seed, biases, n);
+        uint32_t last = r->answer_len ? r->answer[r->answer_len - 1] : 0;
+        uint64_t allowed = d->submit.grammar.len ? draft_allowed_after(last) : UINT64_MAX;
+        uint32_t token = (uint32_t)fake_choose(oracle.memory, d->sampling.seed, biases, n, allowed);
         r->answer[r->answer_len++] = token;
-        fake_oracle_read(&oracle, info, token);
+        fake_oracle_read(&oracle, info, token + (info->deterministic ? FAKE_DECODED : 0));
         if (r->answer_len == d->submit.max_tokens || oracle.n == info->max_model_len)
             r->finish = PB__FINISH__FINISH_LENGTH;
         for (size_t i = 0; i < d->submit.n_stop_tokens; i++)
@@ -162,10 +176,10 @@ static void work_out_answer(struct request *r, const struct runner_info *info) {
 }
 
 static void invent_prompt(struct world *w, struct draft *d, uint32_t index) {
-    uint32_t longest = one_in(w, 4) ? 150 : 40;
+    uint32_t longest = one_in(w, 4) || w->model.info.deterministic ? 150 : 40;
     uint32_t len = between(w, 1, MIN(w->model.info.max_model_len - 1, longest));
     draft_begin(d, index / 4, len, between(w, 1, one_in(w, 4) ? 100 : 24));
-    d->key.attempt = index / 2 % 2;
+    d->key.attempt = index % 2;
     d->sampling.seed = rng_next(&w->rng);
     for (uint32_t i = 0; i < len; i++)
         d->tokens[i] = rng_below(&w->rng, FAKE_POISON);
@@ -207,6 +221,24 @@ static void share_start(struct world *w, struct request *r, const struct draft *
     }
 }
 
+/* As a chat's next turn does, where the earlier prompt is shared whole. */
+static void repeat_answer(struct draft *d, const struct request *earlier) {
+    uint32_t start = earlier->draft.submit.prompt_len;
+    for (uint32_t i = 0; i < earlier->answer_len && start + i < d->submit.prompt_len; i++)
+        d->tokens[start + i] = earlier->answer[i];
+}
+
+static void invent_ending(struct world *w, struct request *r) {
+    const struct runner_info *info = &w->model.info;
+    if (info->readout_rows || one_in(w, 6)) {
+        for (uint32_t i = 0; i < DRAFT_MAX_IDS; i++)
+            r->draft.readout_rows[i] = rng_below(&w->rng, FAKE_VOCAB);
+        draft_read_out(&r->draft, info, between(w, 1, DRAFT_MAX_IDS));
+    } else if (one_in(w, 5)) {
+        draft_constrain(&r->draft);
+    }
+}
+
 static void invent_settings(struct world *w, struct draft *d) {
     d->submit.n_stop_tokens = between(w, 0, DRAFT_MAX_IDS);
     d->sampling.n_bias_tokens = d->sampling.n_bias_values = between(w, 0, DRAFT_MAX_IDS);
@@ -230,22 +262,32 @@ static void invent_request(struct world *w, uint32_t index) {
          at <= d->submit.prompt_len && d->submit.n_marks < DRAFT_MAX_IDS; at += between(w, 1, 40))
         d->marks[d->submit.n_marks++] = at;
     r->may_reuse = w->model.info.caching ? FAKE_MAX_LEN : 0;
-    const struct request *earlier = &w->requests[rng_below(&w->rng, index + 1)];
-    if (earlier != r && earlier->fault != POISONED && !one_in(w, 4))
+    uint32_t back = one_in(w, 2) ? MIN(index, 1) : rng_below(&w->rng, index + 1);
+    const struct request *earlier = r - back;
+    if (earlier != r && earlier->fault != POISONED && !one_in(w, 4)) {
         share_start(w, r, &earlier->draft);
+        repeat_answer(d, earlier);
+    }
     invent_settings(w, d);
-    r->link = (struct link *)&w->links[index % 2];
+    invent_ending(w, r);
+    d->submit.more = one_in(w, 2);
+    r->link = (struct link *)&w->links[index / 2 % 2];
     r->fault = one_in(w, 2) ? NO_FAULT : (enum fault)rng_below(&w->rng, FAULT_KINDS);
     if (r->fault == LOSES_LINK && !one_in(w, 4))
         r->fault = PAUSES;
+    if (r->fault == POISONED && d->submit.readout)
+        r->fault = NO_FAULT;
     if (r->fault == POISONED) {
         d->submit.n_spans = 0;
         d->tokens[d->submit.prompt_len - 1] = FAKE_POISON;
     }
     r->submit_at = w->now + 4 * some_time(w);
+    if (earlier != r && earlier->draft.submit.more)
+        r->submit_at = earlier->submit_at;
     r->fault_at = r->submit_at + 5 * some_time(w);
     work_out_answer(r, &w->model.info);
-    if (one_in(w, 5)) {
+    /* The fake model's caches drop poison, which a resumed request could so be spared. */
+    if (r->answer_len && r->fault != POISONED && one_in(w, 5)) {
         r->next_index = rng_below(&w->rng, r->answer_len);
         memcpy(d->tokens + d->submit.prompt_len, r->answer, r->next_index * sizeof *r->answer);
         d->submit.n_tokens += r->next_index;
@@ -260,13 +302,20 @@ static void invent_world(struct world *w) {
     info->max_seqs = between(w, 1, FAKE_MAX_SEQS);
     info->max_batched_tokens = between(w, 1, one_in(w, 2) ? 8 : 100);
     info->recurrent = one_in(w, 2);
-    info->caching = !one_in(w, 4);
+    info->deterministic = one_in(w, 3);
+    info->bidirectional = one_in(w, 7);
+    info->readout_rows = info->bidirectional || one_in(w, 20) ? FAKE_VOCAB : 0;
+    if (info->deterministic) {
+        info->max_model_len = MAX(info->max_model_len, between(w, 2, FAKE_MAX_LEN));
+        info->max_batched_tokens = ROUND_UP(info->max_batched_tokens, DETERMINISTIC_GRID);
+    }
+    info->caching = !info->bidirectional && !one_in(w, 4);
     info->n_snapshots = info->recurrent && info->caching ? between(w, 0, FAKE_MAX_SNAPSHOTS) : 0;
     info->kv.n_groups = between(w, 1, 3);
     for (uint32_t g = 0; g < info->kv.n_groups; g++)
         info->kv.window[g] = one_in(w, 2) ? 0 : between(w, 1, 50);
-    /* At times so few that one long sequence fits only in chunks of one token. */
-    info->kv_pages = (uint32_t)kv_plan_pages(&info->kv, info->max_model_len, 1);
+    /* At times so few that one long sequence fits only in the shortest chunks. */
+    info->kv_pages = (uint32_t)kv_plan_pages(&info->kv, info->max_model_len, runner_grain(info));
     info->kv_pages += one_in(w, 3) ? 0 : between(w, 0, one_in(w, 2) ? 20 : 150);
 
     struct sched_config config = {.model = *info, .stall_ns = STALL_NS};
@@ -274,6 +323,8 @@ static void invent_world(struct world *w) {
     config.max_queued = one_in(w, 10) ? 2 : MAX_REQUESTS;
     config.max_queued_bytes = sizeof(struct seq) * (one_in(w, 10) ? 4 : 1000);
     w->sched = sched_new(&config, &(struct sched_sink){on_output, on_want_rows, w});
+    for (size_t i = 0; i < COUNT_OF(w->links); i++)
+        sched_vocabulary(w->sched, (struct link *)&w->links[i], draft_vocabulary());
     w->synchronous = one_in(w, 4);
     w->n_requests = between(w, 1, MAX_REQUESTS);
     for (uint32_t i = 0; i < w->n_requests; i++)
@@ -292,6 +343,7 @@ static void misbehave(struct world *w, struct request *r) {
         cancel(r);
     } else if (r->fault == LOSES_LINK) {
         sched_cancel_link(w->sched, r->link);
+        sched_vocabulary(w->sched, r->link, draft_vocabulary());
         for (uint32_t i = 0; i < w->n_requests; i++)
             if (w->requests[i].link == r->link && w->requests[i].submitted)
                 cancel(&w->requests[i]);
@@ -332,7 +384,7 @@ static void play_router(struct world *w, struct request *r) {
 
 static uint64_t next_event(const struct world *w) {
     uint64_t next = SCHED_NEVER;
-    if (w->n_committed < w->n_launched)
+    if (w->n_committed < w->n_launched - w->awaits_masks)
         next = w->done_at[w->n_committed % STEPS_IN_FLIGHT];
     for (const struct request *r = w->requests; r < w->requests + w->n_requests; r++) {
         next = MIN(next, r->submitted ? r->fault_at : r->submit_at);
@@ -357,7 +409,12 @@ static void launch(struct world *w, const struct step *step) {
     seen.skipped += skipped > 0;
     uint64_t start = in_flight ? w->done_at[w->n_committed % STEPS_IN_FLIGHT] : w->now;
     uint64_t place = w->n_launched++ % STEPS_IN_FLIGHT;
-    fake_model_run(&w->model, step, w->results[place]);
+    const struct step_seq *first = &step->seqs[0];
+    seen.replays +=
+        w->model.info.deterministic && first->n_past >= first->n_prompt && !first->sample;
+    seen.packed_wholes += w->model.info.bidirectional && step->n_seqs > 1;
+    w->awaits_masks = !fake_model_run(&w->model, step, &w->results[place]);
+    seen.late_masks += w->awaits_masks && !sched_masks_due(w->sched);
     w->done_at[place] = start + between(w, 100, 6000) * NS_PER_US;
     if (w->synchronous)
         w->now = w->done_at[place];
@@ -366,19 +423,22 @@ static void launch(struct world *w, const struct step *step) {
 /* The budget that `user` shares with the others of its link. */
 static void check_rows(const struct sched *s, const struct seq *user) {
     const struct row_budget *budget = user->spans.budget;
-    uint64_t rows = 0, spans = 0, users = 0;
+    uint64_t rows = 0, spans = 0, users = 0, holders = 0;
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
         const struct seq *seq = s->seqs[rank];
         if (seq->id.link != user->id.link)
             continue;
+        uint64_t before = spans;
         users++;
         for (uint32_t i = 0; i < seq->spans.count; i++) {
             rows += seq->spans.items[i].held ? seq->spans.items[i].rows : 0;
             spans += seq->spans.items[i].held;
         }
+        holders += spans > before;
     }
     assert_true(rows == budget->used && users == budget->users);
-    assert_true(rows <= budget->limit || spans == 1);
+    assert_true(rows <= budget->limit || spans == 1 || (holders == 1 && user->grain > 1));
+    seen.overdrafts += rows > budget->limit && spans > 1;
 }
 
 static void check_accounts(const struct sched *s) {
@@ -387,6 +447,7 @@ static void check_accounts(const struct sched *s) {
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
         const struct seq *seq = s->seqs[rank];
         slots += seq->kv.resident;
+        seen.followers += seq->following;
         for (uint32_t g = 0; g < s->kv.layout.n_groups; g++) {
             uint32_t owned = seq->kv.end - seq->kv.first[g], window = s->kv.layout.window[g];
             assert_true(!window || owned <= CEIL_DIV(window, KV_PAGE_TOKENS) + 1);
@@ -411,10 +472,17 @@ static void run_world(struct world *w) {
         assert_true(round < MAX_ROUNDS);
         for (uint32_t i = 0; i < w->n_requests; i++)
             play_router(w, &w->requests[i]);
-        while (w->n_committed < w->n_launched &&
+        while (w->n_committed < w->n_launched - w->awaits_masks &&
                w->done_at[w->n_committed % STEPS_IN_FLIGHT] <= w->now) {
-            struct step_result result = {.sampled = w->results[w->n_committed++ % STEPS_IN_FLIGHT]};
-            sched_commit(w->sched, &result, w->now);
+            const struct fake_results *done = &w->results[w->n_committed++ % STEPS_IN_FLIGHT];
+            sched_commit(w->sched,
+                         &(struct step_result){done->sampled, .readouts = done->readouts[0]},
+                         w->now);
+        }
+        if (sched_masks_due(w->sched)) {
+            sched_write_masks(w->sched, w->model.masks[0]);
+            fake_model_sample(&w->model, &w->results[(w->n_launched - 1) % STEPS_IN_FLIGHT]);
+            w->awaits_masks = false;
         }
         uint64_t wake;
         const struct step *step = sched_plan(w->sched, w->now, &wake);
@@ -422,7 +490,7 @@ static void run_world(struct world *w) {
         if (step)
             launch(w, step);
         else
-            w->now = MIN(wake, next_event(w));
+            w->now = MAX(w->now, MIN(wake, next_event(w)));
     }
 }
 
@@ -456,13 +524,20 @@ static void every_request_ends_once_with_its_own_tokens(void **state) {
                                seen.page_loads,
                                seen.slot_loads,
                                seen.skipped,
+                               seen.late_masks,
+                               seen.followers,
+                               seen.replays,
+                               seen.grid_hits,
+                               seen.packed_wholes,
+                               seen.overdrafts,
+                               seen.finishes[PB__FINISH__FINISH_READOUT],
                                seen.finishes[PB__FINISH__FINISH_STOP],
                                seen.finishes[PB__FINISH__FINISH_LENGTH],
                                seen.finishes[PB__FINISH__FINISH_REFUSED],
                                seen.finishes[PB__FINISH__FINISH_FAILED],
                                seen.finishes[PB__FINISH__FINISH_NOT_FINITE]};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        assert_in_range(counts[i], SCHEDULES / 20, UINT32_MAX);
+        assert_in_range(counts[i], SCHEDULES / 40, UINT32_MAX);
     print_message("%" PRIu64 " tokens, %" PRIu64 " preemptions, %" PRIu64 " spans asked again\n",
                   seen.finishes[PB__FINISH__FINISH_NONE], seen.preemptions, seen.rows_asked_again);
 }
