@@ -1,6 +1,6 @@
 #include "lib/checkpoint/adapter.h"
 
-#include <stdio.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "lib/base/macros.h"
@@ -8,6 +8,7 @@
 #include "lib/checkpoint/adapter_config.h"
 
 #define PEFT_PREFIX "base_model.model."
+#define WRAPPED ".base_layer"
 
 enum { SAMPLE_BYTES = 1024 };
 
@@ -89,36 +90,117 @@ static enum status no_place(const struct stored_tensor *t, struct error *err) {
     return error_set(err, ST_INVALID, "tensor %s belongs to nothing in this model", t->name);
 }
 
+/* A is [experts * rank, inputs] and B is [outputs, rank * experts]. */
+struct pair {
+    const struct stored_tensor *a, *b;
+    struct tensor_name path; /* as the config's patterns see it */
+    bool transposed;
+};
+
+/* For `experts` matrices of rows x cols, of which `e` holds the first, or a part of it. */
+static enum status make_update(struct low_rank *out, const struct pair *p,
+                               const struct adapter_config *config, const struct entry *e,
+                               const uint64_t size[3], struct error *err) {
+    uint64_t experts = size[0], inputs = size[p->transposed ? 1 : 2],
+             outputs = size[p->transposed ? 2 : 1];
+    uint32_t rank = adapter_config_rank(config, p->path.text);
+    if (p->a->shape.dims[0] != experts * rank || width_of(&p->b->shape) != experts * rank)
+        return error_set(err, ST_INVALID, "%s does not have the rank %u of adapter_config.json",
+                         p->path.text, rank);
+    if (width_of(&p->a->shape) != inputs || p->b->shape.dims[0] != outputs)
+        return misfit(p->b->shape.dims[0] != outputs ? p->b : p->a, e, err);
+    struct factor in = {p->a->data, p->a->type, 1, inputs, rank * inputs};
+    struct factor to = {p->b->data, p->b->type, experts * rank, experts, 1};
+    *out = (struct low_rank){rank, adapter_config_scale(config, p->path.text),
+                             p->transposed ? in : to, p->transposed ? to : in, size[1]};
+    return ST_OK;
+}
+
+static struct entry *find_expert(const struct adapter *a, const char *module, uint64_t index,
+                                 const char *part) {
+    struct tensor_name name = tensor_name("%s.%" PRIu64 ".%s_proj.weight", module, index, part);
+    return find(a, name.text);
+}
+
+/* transformers stacks experts in memory, and PEFT adapts the stack, however they are stored. */
+static enum status add_to_each_expert(struct adapter *a, const struct adapter_config *config,
+                                      const struct pair *p, const char *module, bool down,
+                                      struct error *err) {
+    const char *parts[] = {down ? "down" : "gate", "up"};
+    uint64_t n_parts = down ? 1 : 2, experts = 0;
+    while (find_expert(a, module, experts, parts[0]))
+        experts++;
+    const struct entry *first = find_expert(a, module, 0, parts[0]);
+    if (!first)
+        return no_place(p->a, err);
+    const struct shape *shape = &first->stored->shape;
+    struct low_rank all;
+    TRY(make_update(&all, p, config, first,
+                    (uint64_t[]){experts, n_parts * shape->dims[0], width_of(shape)}, err));
+    for (uint64_t i = 0; i < experts * n_parts; i++) {
+        struct entry *e = find_expert(a, module, i / n_parts, parts[i % n_parts]);
+        if (!e || e->change.update.rank || !shape_equal(&e->stored->shape, shape))
+            return no_place(p->a, err);
+        struct low_rank *own = &e->change.update;
+        *own = all;
+        own->rows.data +=
+            dtype_size(all.rows.type) *
+            (i / n_parts * all.rows.expert_step + i % n_parts * shape->dims[0] * all.rows.step);
+        own->cols.data += dtype_size(all.cols.type) * (i / n_parts * all.cols.expert_step);
+    }
+    return ST_OK;
+}
+
+/* Of two adapted tensors in one module, the first is wrapped by the second, as its base_layer. */
+static const char *targeted_parameter(const struct adapter_config *config, const char *module,
+                                      bool wrapped) {
+    static const char *const names[] = {"gate_up_proj", "down_proj", "weight"};
+    const char *found = NULL;
+    for (size_t i = 0; i < COUNT_OF(names) && !(found && wrapped); i++) {
+        struct tensor_name path = tensor_name("%s.%s", module, names[i]);
+        found = patterns_find(&config->parameters, path.text) >= 0 ? names[i] : found;
+    }
+    return found;
+}
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) > strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+static enum status place_pair(struct adapter *a, const struct adapter_config *config, struct pair p,
+                              struct error *err) {
+    struct tensor_name module = p.path;
+    bool wrapped = ends_with(module.text, WRAPPED);
+    module.text[strlen(module.text) - (wrapped ? strlen(WRAPPED) : 0)] = '\0';
+    const char *parameter = targeted_parameter(config, module.text, wrapped);
+    struct tensor_name tensor = tensor_name("%s.%s", module.text, parameter ? parameter : "weight");
+    bool experts = parameter && strcmp(parameter, "weight") != 0;
+    p.path = parameter ? tensor : module;
+    p.transposed |= experts && config->experts_transposed;
+    struct entry *e = find(a, tensor.text);
+    if (!e && experts)
+        return add_to_each_expert(a, config, &p, module.text, strcmp(parameter, "down_proj") == 0,
+                                  err);
+    if (!e || e->change.update.rank || e->stored->shape.rank < (experts ? 3U : 2U))
+        return no_place(p.a, err);
+    const struct shape *shape = &e->stored->shape;
+    const uint64_t matrix[] = {1, shape->dims[0], width_of(shape)};
+    return make_update(&e->change.update, &p, config, e, experts ? shape->dims : matrix, err);
+}
+
 static enum status add_pair(struct adapter *adapter, const struct adapter_config *config,
                             const struct stored_tensor *a, const struct pair_names *names,
                             struct error *err) {
-    int len = (int)(strlen(a->name) - strlen(names->a));
-    struct tensor_name module = tensor_name("%.*s", len, a->name);
+    struct tensor_name module =
+        tensor_name("%.*s", (int)(strlen(a->name) - strlen(names->a)), a->name);
     struct tensor_name partner = tensor_name("%s%s", module.text, names->b);
-    struct tensor_name weight = tensor_name("%s.weight", module.text);
     struct stored_tensor *b = safetensors_find(adapter->file, partner.text);
-    struct entry *e = find(adapter, weight.text);
-    if (!e || e->change.update.rank)
-        return no_place(a, err);
     if (!b)
         return error_set(err, ST_INVALID, "tensor %s is missing", partner.text);
     b->used = true;
-
     bool prefixed = strncmp(module.text, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0;
-    const char *path = module.text + (prefixed ? strlen(PEFT_PREFIX) : 0);
-    uint32_t rank = adapter_config_rank(config, path);
-    if (a->shape.dims[0] != rank || width_of(&b->shape) != rank)
-        return error_set(err, ST_INVALID, "%s does not have the rank %u of adapter_config.json",
-                         path, rank);
-    uint64_t rows = e->stored->shape.dims[0], cols = width_of(&e->stored->shape);
-    uint64_t inputs = names->transposed ? rows : cols, outputs = names->transposed ? cols : rows;
-    if (width_of(&a->shape) != inputs || b->shape.dims[0] != outputs)
-        return misfit(b->shape.dims[0] != outputs ? b : a, e, err);
-    struct factor in = {a->data, a->type, 1, inputs}, out = {b->data, b->type, rank, 1};
-    e->change.update =
-        (struct low_rank){rank, adapter_config_scale(config, path), names->transposed ? in : out,
-                          names->transposed ? out : in};
-    return ST_OK;
+    struct tensor_name path = tensor_name("%s", module.text + (prefixed ? strlen(PEFT_PREFIX) : 0));
+    return place_pair(adapter, config, (struct pair){a, b, path, names->transposed}, err);
 }
 
 /* PEFT also saves whole tensors: modules_to_save, trained biases and adapted embeddings. */
@@ -135,7 +217,7 @@ static enum status add_replacement(struct adapter *a, const struct stored_tensor
 
 static const struct pair_names *pair_started_by(const char *name) {
     for (const struct pair_names *p = pairs; p < pairs + COUNT_OF(pairs); p++)
-        if (strlen(name) > strlen(p->a) && strcmp(name + strlen(name) - strlen(p->a), p->a) == 0)
+        if (ends_with(name, p->a))
             return p;
     return NULL;
 }
@@ -144,12 +226,13 @@ static enum status add_changes(struct adapter *a, const struct adapter_config *c
                                struct error *err) {
     size_t n, kept = 0;
     const struct stored_tensor *tensors = safetensors_list(a->file, &n);
-    /* In the order of names, an A comes before its B. */
-    for (const struct stored_tensor *t = tensors; t < tensors + n; t++) {
-        const struct pair_names *pair = pair_started_by(t->name);
+    for (const struct stored_tensor *t = tensors; t < tensors + n; t++)
         if (!t->data || t->type == DTYPE_F8)
             return error_set(err, ST_INVALID, "tensor %s is %s; BF16, F16 and F32 are supported",
                              t->name, t->type_name);
+    /* In the order of names, an A comes before its B. */
+    for (const struct stored_tensor *t = tensors; t < tensors + n; t++) {
+        const struct pair_names *pair = pair_started_by(t->name);
         if (pair)
             TRY(add_pair(a, config, t, pair, err));
         else if (!t->used)

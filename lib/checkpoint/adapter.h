@@ -8,11 +8,11 @@
 #include "lib/base/buf.h"
 #include "lib/checkpoint/safetensors.h"
 
-/* Entry (i, j) is data[i * step + j * rank_step]. */
+/* Entry (i, j) of expert e is data[e * expert_step + i * step + j * rank_step]. */
 struct factor {
     const char *data; /* not aligned */
     enum dtype type;
-    size_t step, rank_step;
+    size_t step, rank_step, expert_step;
 };
 
 /* Adds to entry (r, c) of a matrix the sum over j < rank of scale * rows(r, j) * cols(c, j). */
@@ -20,6 +20,7 @@ struct low_rank {
     uint32_t rank; /* 0: nothing */
     float scale;
     struct factor rows, cols;
+    uint64_t height; /* of each expert's matrix, in a stack of them; otherwise of the whole */
 };
 
 struct change {

@@ -14,14 +14,14 @@ enum { MAX_RANK = 4096 };
 static const char *const known_settings[] = {
     /* Read below. */
     "alpha_pattern", "init_lora_weights", "lora_alpha", "peft_type", "r", "rank_pattern",
-    "use_rslora",
+    "use_rslora", "peft_version", "target_parameters",
     /* Told as well by which tensors there are. */
     "bias", "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform",
     "modules_to_save", "target_modules",
     /* Of no effect on a trained adapter of these models. */
     "auto_mapping", "base_model_name_or_path", "corda_config", "eva_config", "fan_in_fan_out",
-    "inference_mode", "lora_dropout", "lora_ga_config", "megatron_core", "peft_version",
-    "qalora_group_size", "revision", "runtime_config", "task_type"};
+    "inference_mode", "lora_dropout", "lora_ga_config", "megatron_core", "qalora_group_size",
+    "revision", "runtime_config", "task_type"};
 
 static void refuse_variants(const struct fields *f) {
     fields_require(f, "peft_type");
@@ -58,6 +58,14 @@ static void read_by_module(struct by_module *out, const struct fields *f, const 
     }
 }
 
+static void read_parameters(struct adapter_config *c, const struct fields *f) {
+    for (size_t i = 0; i < json_array_size(fields_array(f, "target_parameters")); i++)
+        patterns_add(&c->parameters, f->err, "(.*\\.)?\\Q%s\\E$",
+                     setting_name(f, "target_parameters", i));
+    /* Earlier releases took a stack of experts for [experts, inputs, outputs]. */
+    c->experts_transposed = strverscmp(fields_string(f, "peft_version", "0"), "0.19") < 0;
+}
+
 enum status adapter_config_read(struct adapter_config *c, const char *dir, struct error *err) {
     *c = (struct adapter_config){0};
     json_t *config;
@@ -67,6 +75,7 @@ enum status adapter_config_read(struct adapter_config *c, const char *dir, struc
     refuse_variants(&f);
     read_by_module(&c->rank, &f, "r", "rank_pattern", true);
     read_by_module(&c->alpha, &f, "lora_alpha", "alpha_pattern", false);
+    read_parameters(c, &f);
     c->rank_stabilised = fields_bool(&f, "use_rslora", false);
     json_decref(config);
     return err->code;
@@ -75,6 +84,7 @@ enum status adapter_config_read(struct adapter_config *c, const char *dir, struc
 void adapter_config_free(struct adapter_config *c) {
     patterns_free(&c->rank.modules);
     patterns_free(&c->alpha.modules);
+    patterns_free(&c->parameters);
     free(c->rank.values);
     free(c->alpha.values);
 }

@@ -13,6 +13,8 @@ struct by_module {
 struct adapter_config {
     struct by_module rank, alpha;
     bool rank_stabilised;
+    struct patterns parameters; /* tensors that are adapted by their own names, as experts are */
+    bool experts_transposed;
 };
 
 /* Reads dir/adapter_config.json. Free it whether or not this fails. */

@@ -4,13 +4,6 @@
 
 #include "lib/checkpoint/settings.h"
 
-static const char *listed_name(const struct fields *f, const char *key, size_t i) {
-    const char *name = json_string_value(json_array_get(fields_array(f, key), i));
-    if (!name)
-        fields_fail(f, key, "must hold only names");
-    return name ? name : "";
-}
-
 static void require_blocks(const struct fields *f, const char *key) {
     const json_t *size = json_object_get(f->object, key);
     if (size && (json_array_size(size) != 2 || json_number_value(json_array_get(size, 0)) != 128 ||
@@ -30,7 +23,7 @@ static void read_fine_grained(struct quantization *q, const struct fields *f, bo
     const char *key =
         fields_get(f, "modules_to_not_convert") ? "modules_to_not_convert" : "ignored_layers";
     for (size_t i = 0; i < json_array_size(fields_array(f, key)); i++) {
-        const char *name = listed_name(f, key, i);
+        const char *name = setting_name(f, key, i);
         patterns_add(&q->ignored, f->err, "%s|.*\\Q%s\\E$", name, name);
     }
 }
@@ -38,7 +31,7 @@ static void read_fine_grained(struct quantization *q, const struct fields *f, bo
 /* An entry is a module's name, its class, or a pattern after "re:". */
 static void read_modules(struct patterns *p, const struct fields *f, const char *key) {
     for (size_t i = 0; i < json_array_size(fields_array(f, key)); i++) {
-        const char *name = listed_name(f, key, i);
+        const char *name = setting_name(f, key, i);
         if (strncmp(name, "re:", 3) == 0)
             patterns_add(p, f->err, "%s", name + 3);
         else if (strcmp(name, "Linear") == 0)

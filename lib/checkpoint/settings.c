@@ -44,6 +44,13 @@ int setting_entry(const struct fields *f, const char *key, uint32_t index,
     return choose(f, name, value ? value : "", choices);
 }
 
+const char *setting_name(const struct fields *f, const char *key, size_t index) {
+    const char *name = json_string_value(json_array_get(fields_array(f, key), index));
+    if (!name)
+        fields_fail(f, key, "must hold only names");
+    return name ? name : "";
+}
+
 void setting_only(const struct fields *f, const char *key, const char *supported) {
     setting_choice(f, key, (const char *const[]){supported, NULL});
 }

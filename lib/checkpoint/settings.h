@@ -15,6 +15,8 @@ int setting_choice(const struct fields *f, const char *key, const char *const *c
 /* The same for one entry of a list, with `fallback` if there is no list. */
 int setting_entry(const struct fields *f, const char *key, uint32_t index,
                   const char *const *choices, int fallback);
+/* An entry of a list of strings; empty if it is anything else. */
+const char *setting_name(const struct fields *f, const char *key, size_t index);
 /* Refuses any other value than this one. */
 void setting_only(const struct fields *f, const char *key, const char *supported);
 /* Refuses the setting if it is true. */

@@ -58,19 +58,24 @@ static void read_factor(float *to, struct factor f, size_t first, size_t step, s
         dtype_convert(to + i, DTYPE_F32, f.data + (first + i * step) * size, f.type, run);
 }
 
+/* The part lies within one expert. */
 static void add_update(const struct transfer *p, struct floats values) {
     const struct low_rank *u = &p->update;
     size_t rank = u->rank, rows = p->to.rows;
+    size_t expert = p->first_row / u->height, first = p->first_row % u->height;
     float *left = xmalloc(sizeof(float) * rows * rank);
     float *right = xcalloc(rank * values.stride, sizeof(float));
     for (size_t r = 0; r < rows; r++)
-        read_factor(left + r * rank, u->rows, (p->first_row + r) * u->rows.step, u->rows.rank_step,
+        read_factor(left + r * rank, u->rows,
+                    expert * u->rows.expert_step + (first + r) * u->rows.step, u->rows.rank_step,
                     rank);
     for (size_t i = 0; i < rows * rank; i++)
         left[i] *= u->scale;
     for (size_t j = 0; j < rank; j++)
         read_factor(right + j * values.stride, u->cols,
-                    j * u->cols.rank_step + p->first_col * u->cols.step, u->cols.step, p->to.cols);
+                    expert * u->cols.expert_step + j * u->cols.rank_step +
+                        p->first_col * u->cols.step,
+                    u->cols.step, p->to.cols);
     for (size_t c = 0; c < values.stride; c += PANEL)
         matmul_panel((struct floats){values.data + c, values.stride}, (struct floats){left, rank},
                      p->to.rows, (struct floats){right + c, values.stride}, u->rank, true);
@@ -158,8 +163,10 @@ void transfers_add(struct transfers *t, const struct transfer *part) {
     size_t row_bytes = to.stride * dtype_size(to.type);
     uint32_t each = (uint32_t)MAX(1, PIECE_BYTES / row_bytes);
     assert(row_bytes <= BATCH_BYTES);
-    for (uint32_t first = 0; first < to.rows && t->dev->error.code == ST_OK; first += each) {
-        struct piece piece = {*part, tensor_rows(to, first, MIN(each, to.rows - first)),
+    for (uint32_t first = 0, n; first < to.rows && t->dev->error.code == ST_OK; first += n) {
+        uint64_t height = part->update.rank ? part->update.height : UINT64_MAX;
+        n = (uint32_t)MIN(MIN(each, to.rows - first), height - (part->first_row + first) % height);
+        struct piece piece = {*part, tensor_rows(to, first, n),
                               .continues = first > 0 && to.cols == to.stride};
         piece.part.to = piece.made;
         piece.part.first_row += first;
