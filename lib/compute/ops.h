@@ -261,6 +261,12 @@ struct ops {
     void (*linear)(struct device *d, const struct linear_op *op);
     void (*rope_store)(struct device *d, const struct rope_store_op *op);
     void (*attention)(struct device *d, const struct attention_op *op);
+    /* NULL on a CPU. rope_store and then attention, for sequences that cover all of qkv's live
+     * rows; qkv's queries may stay unrotated. The keys and values that were cached before may be
+     * read while earlier ops still run, so an upload or copy_blocks lies between it and their
+     * writer. */
+    void (*rope_attention)(struct device *d, const struct rope_store_op *rope,
+                           const struct attention_op *op);
     void (*deltanet)(struct device *d, const struct deltanet_op *op);
     void (*experts)(struct device *d, const struct experts_op *op);
     void (*feed)(struct device *d, const struct feed_op *op);

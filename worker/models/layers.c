@@ -132,8 +132,11 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
     const struct layer_cache *cache = &b->caches[index];
     struct tensor qkv = batch_rows(b, m->qkv);
     d->op->linear(d, &(struct linear_op){.y = qkv, .x = m->normed, .w = a->qkv});
-    d->op->rope_store(d, &(struct rope_store_op){qkv, cache->k, cache->v, m->heads, a->rope,
-                                                 a->q_norm, a->k_norm, b->positions, cache->rows});
+    struct rope_store_op rope = {qkv,       cache->k,  cache->v,     m->heads,   a->rope,
+                                 a->q_norm, a->k_norm, b->positions, cache->rows};
+    bool fused = d->op->rope_attention && b->n_runs == 1;
+    if (!fused)
+        d->op->rope_store(d, &rope);
     struct attention_op op = {
         .y = m->attended,
         .q = qkv,
@@ -155,7 +158,10 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
         op.seqs = cache->seqs + run->first;
         op.n_seqs = run->n;
         op.max_q_len = run->max_len;
-        d->op->attention(d, &op);
+        if (fused)
+            d->op->rope_attention(d, &rope, &op);
+        else
+            d->op->attention(d, &op);
     }
     residual_add(m, b, m->attended, a->out, 1);
 }

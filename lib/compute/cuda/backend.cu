@@ -183,6 +183,7 @@ ops make_ops() {
     table.linear = cuda_linear;
     table.rope_store = cuda_rope_store;
     table.attention = cuda_attention;
+    table.rope_attention = cuda_rope_attention;
     table.deltanet = cuda_deltanet;
     table.experts = cuda_experts;
     table.feed = cuda_feed;

@@ -102,6 +102,7 @@ void cuda_rope_store(device *d, const rope_store_op *op);
 void cuda_linear(device *d, const linear_op *op);
 bool cuda_takes_head_dim(uint32_t dim);
 void cuda_attention(device *d, const attention_op *op);
+void cuda_rope_attention(device *d, const rope_store_op *rope, const attention_op *op);
 size_t cuda_deltanet_scratch(const deltanet *net, uint32_t max_rows);
 void cuda_deltanet(device *d, const deltanet_op *op);
 size_t cuda_experts_scratch(const experts *e, uint32_t max_rows);

@@ -1,13 +1,8 @@
-/* flash.cuh: one block of queries attending to a run of keys, on the tensor cores, with a running
- * softmax. Prefill, the towers and split decoding are this with different shapes.
- *
- * The queries of one KV head are numbered token by token, and within a token by head, so a group
- * of heads shares every key that is loaded. Keys are fetched while the values are multiplied, and
- * values while the keys are. Key tiles start at multiples of KEYS, whatever the chunk or window. */
+/* flash.cuh: one block of queries attending to their keys with mma, and a running softmax. Keys are
+ * fetched while the values are multiplied, and values while the keys are. */
 #pragma once
 
-#include "lib/compute/cuda/primitives.cuh"
-#include "lib/compute/visible.h"
+#include "lib/compute/cuda/attention.cuh"
 
 template <uint32_t DIM, uint32_t SLABS /* of 16 queries, in a warp */, uint32_t WARPS,
           uint32_t KEYS_>
@@ -23,7 +18,7 @@ struct Flash {
     const uint32_t kv_head, group, first, count; /* queries [first, first + count) */
     bf16 *const q, *const k, *const v;
     const uint32_t lane = threadIdx.x % 32, warp_first = threadIdx.x / 32 * SLABS * 16;
-    const float scale = 1.4426950409F * rsqrtf(float(DIM)); /* for powers of two */
+    const float scale = score_scale<DIM>();
 
     /* A lane has two queries of each slab: rows lane / 4 and lane / 4 + 8. */
     float out[SLABS][PIECES][4] = {}, peak[SLABS][2], total[SLABS][2] = {};
@@ -192,17 +187,14 @@ struct Flash {
         }
     }
 
-    /* The keys that any of the block's queries sees. */
-    DEVICE key_range wanted() const {
-        return {visible(0).begin, visible(count - 1).end};
-    }
-
-    /* Leaves in `out` the softmax-weighted values of key tiles [begin, end), which are not none. */
-    DEVICE void attend(uint32_t begin, uint32_t end) {
-        const key_range any = wanted(), all = {visible(count - 1).begin, visible(0).end};
+    /* Leaves the softmax-weighted values in `out`. */
+    DEVICE void attend() {
+        const key_range any = {visible(0).begin, visible(count - 1).end};
+        const key_range all = {visible(count - 1).begin, visible(0).end};
+        const uint32_t begin = any.begin / KEYS, end = CEIL_DIV(any.end, KEYS);
 #pragma unroll
         for (uint32_t r = 0; r < SLABS * 2; r++)
-            peak[r / 2][r % 2] = -1e30F; /* finite, so that a tile of masked keys weighs 0 */
+            peak[r / 2][r % 2] = NO_PEAK;
         fetch_queries();
         fetch(k, op.k, begin, any);
         for (uint32_t tile = begin; tile < end; tile++) {
@@ -248,12 +240,8 @@ struct Flash {
             if (query >= count)
                 continue;
             Eight y = load8(q + query * PITCH + at);
-            if (op.gate.data) {
-                Eight gate = load8(query_in(op.gate, query) + at);
-#pragma unroll
-                for (uint32_t c = 0; c < 8; c++)
-                    y.v[c] *= sigmoid(gate.v[c]);
-            }
+            if (op.gate.data)
+                y = gated(y, load8(query_in(op.gate, query) + at));
             store8(query_in(op.y, query) + at, y);
         }
     }

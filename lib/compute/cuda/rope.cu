@@ -2,11 +2,11 @@
  * Work:  a block takes as many whole heads of one token as it has threads for, eight values a
  *        thread. Heads pass through shared memory, where each value finds its partner.
  * Bound: memory: each value is read and written once, 16 bytes at a time. */
-#include "lib/compute/cuda/primitives.cuh"
+#include "lib/compute/cuda/rope.cuh"
 
 namespace {
 
-constexpr uint32_t THREADS = 256, MAX_PAIRS = 128;
+constexpr uint32_t THREADS = 256;
 
 HOST_AND_DEVICE uint32_t heads_handled(const rope_store_op &op) {
     return op.heads.q + (op.k_cache.data ? 2 : 1) * op.heads.kv;
@@ -35,9 +35,12 @@ DEVICE void normalise(Eight &x, const struct norm &n, uint32_t first, uint32_t p
 
 __global__ void __launch_bounds__(THREADS)
     rope_store_kernel(const __grid_constant__ rope_store_op op) {
-    __shared__ float cosines[MAX_PAIRS], sines[MAX_PAIRS], staged[8][THREADS];
-    const uint32_t row = blockIdx.x, dim = op.heads.dim, pieces = dim / 8, pairs = op.rope.pairs;
+    __shared__ float2 turns[MAX_ROTATED_PAIRS];
+    __shared__ float staged[8][THREADS];
+    release_next();
+    const uint32_t row = blockIdx.x, dim = op.heads.dim, pieces = dim / 8;
     const int32_t cache_row = op.k_cache.data ? op.cache_rows[row] : 0;
+    await_inputs();
     if (cache_row < 0)
         return;
     const uint32_t keys = op.heads.q, values = keys + op.heads.kv, at = threadIdx.x % pieces * 8;
@@ -47,11 +50,8 @@ __global__ void __launch_bounds__(THREADS)
     bf16 *to = row_of<bf16>(op.qkv, row) + head * dim + at;
     Eight x = live ? load8(to) : Eight{};
 
-    if (threadIdx.x < pairs) {
-        rotation r = op.rope.rotations[threadIdx.x];
-        sincosf(float(op.positions[row].plane[r.plane]) * r.frequency, &sines[threadIdx.x],
-                &cosines[threadIdx.x]);
-    }
+    if (threadIdx.x < op.rope.pairs)
+        turns[threadIdx.x] = turn_of(op, row, threadIdx.x);
     if (op.q_norm.gain.data)
         normalise(x, head < keys ? op.q_norm : op.k_norm, first, pieces, live && head < values);
 #pragma unroll
@@ -61,17 +61,8 @@ __global__ void __launch_bounds__(THREADS)
     if (!live)
         return;
 
-#pragma unroll
-    for (uint32_t i = 0; i < 8; i++) {
-        uint32_t own = at + i;
-        if (head >= values || own >= 2 * pairs)
-            break;
-        bool adjacent = op.rope.style == ROPE_PAIRS, second = adjacent ? i % 2 : own >= pairs;
-        uint32_t pair = adjacent ? own / 2 : second ? own - pairs : own;
-        uint32_t other = adjacent ? own ^ 1 : second ? pair : pair + pairs;
-        float turned = staged[other % 8][first + other / 8] * sines[pair];
-        x.v[i] = x.v[i] * cosines[pair] + (second ? turned : -turned);
-    }
+    if (head < values)
+        rotate(x, at, op.rope, turns, [&](uint32_t i) { return staged[i % 8][first + i / 8]; });
     if (op.k_cache.data && head >= keys)
         to = head < values ? row_of<bf16>(op.k_cache, cache_row) + (head - keys) * dim + at
                            : row_of<bf16>(op.v_cache, cache_row) + (head - values) * dim + at;
@@ -82,5 +73,5 @@ __global__ void __launch_bounds__(THREADS)
 
 void cuda_rope_store(device *d, const rope_store_op *op) {
     dim3 grid{op->qkv.rows, CEIL_DIV(heads_handled(*op), THREADS / (op->heads.dim / 8))};
-    launch(d, {"rope", grid, THREADS}, rope_store_kernel, *op);
+    launch(d, {"rope", grid, THREADS, 0, EARLY}, rope_store_kernel, *op);
 }
