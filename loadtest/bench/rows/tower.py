@@ -1,4 +1,4 @@
-"""SigLIP-400M, as Command A+'s encoder runs it and as PyTorch does."""
+"""SigLIP-400M, as Command A+'s encoder runs it and as PyTorch does, and Qwen3.5's tower."""
 
 import json
 from collections.abc import Iterator
@@ -8,18 +8,25 @@ import torch
 import transformers as hf
 
 from bench.figures import Figure
-from bench.models import COMMAND_A
+from bench.models import COMMAND_A, QWEN_08B
 from bench.run import Row, Run, tool
 
 
 def ours(run: Run) -> Iterator[Figure]:
     if run.rehearsal:  # the tool runs only on a GPU
         return
-    ms = json.loads(tool("time_tower", run.shelf.folder(COMMAND_A)).stdout)
+    ms = json.loads(tool("time_tower", run.shelf.folder(COMMAND_A), 512, 1, 5, 16).stdout)
     note = "512×512, with the projector and the copies to and from the host; mean of 20 batches"
     yield Figure("a tile among 16", ms["16"], "ms", note, most=2.0)
     yield Figure("a tile among 5", ms["5"], "ms")
     yield Figure("a tile alone", ms["1"], "ms", most=2.8)
+
+
+def large_picture(run: Run) -> Iterator[Figure]:
+    if run.rehearsal:
+        return
+    ms = json.loads(tool("time_tower", run.shelf.folder(QWEN_08B), 1280, 1).stdout)
+    yield Figure("1280×1280", ms["1"], "ms", "6,400 patches, from host to host; mean of 20")
 
 
 def graphed_ms(run: Run, tower: Any, pixels: torch.Tensor) -> float:
@@ -45,5 +52,6 @@ def pytorch(run: Run) -> Iterator[Figure]:
 
 ROWS = [
     Row("tower/tessera", ours, models=(COMMAND_A,)),
+    Row("tower/qwen3.5-0.8b", large_picture, models=(QWEN_08B,)),
     Row("tower/pytorch", pytorch, models=(COMMAND_A,)),
 ]

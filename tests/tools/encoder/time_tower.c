@@ -1,5 +1,7 @@
-/* time_tower MODEL: milliseconds a tile through the encoder's runner with dummy weights on a GPU,
- * from pixels in host memory to rows in host memory, as JSON. Run it from a bin folder. */
+/* time_tower MODEL SIDE COUNT...: milliseconds a square tile through the encoder's runner with
+ * dummy weights on a GPU, in batches of each count, from pixels in host memory to rows in host
+ * memory. Only batches of MAX_TILES overlap each other. It prints JSON. Run it from a bin folder.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,7 +10,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
 
-enum { SIDE = 512, MAX_TILES = 16, BATCHES = 20 };
+enum { MAX_SIDE = 2048, MAX_TILES = 16, BATCHES = 20 };
 
 /* With `depth` batches in flight. */
 static enum status time_batches(struct encoder_runner *r, const struct tile *tiles, uint32_t n,
@@ -25,35 +27,45 @@ static enum status time_batches(struct encoder_runner *r, const struct tile *til
     return ST_OK;
 }
 
-static enum status time_tower(struct encoder_runner *r, const uint8_t *pixels, struct error *err) {
+static enum status time_tower(struct encoder_runner *r, uint32_t side, char **counts,
+                              const uint8_t *pixels, struct error *err) {
     struct tile_cost cost;
-    TRY(encoder_runner_measure(r, SIDE, SIDE, &cost, err));
-    if (cost.patches * MAX_TILES > encoder_runner_info(r)->max_patches)
-        return error_set(err, ST_INVALID, "%d tiles do not fit in a batch", MAX_TILES);
+    TRY(encoder_runner_measure(r, side, side, &cost, err));
     struct tile tiles[MAX_TILES];
     for (size_t i = 0; i < MAX_TILES; i++)
-        tiles[i] = (struct tile){SIDE, SIDE, pixels + i * SIDE * SIDE * 3};
-    double alone, five, batched;
-    TRY(time_batches(r, tiles, 1, 1, &alone, err));
-    TRY(time_batches(r, tiles, 5, 1, &five, err));
-    TRY(time_batches(r, tiles, MAX_TILES, BATCHES_IN_FLIGHT, &batched, err));
-    printf("{\"1\": %.3f, \"5\": %.3f, \"%d\": %.3f}\n", alone, five, MAX_TILES, batched);
+        tiles[i] = (struct tile){side, side, pixels + i * side * side * 3};
+    for (char **count = counts; *count; count++) {
+        uint32_t n = (uint32_t)strtoul(*count, NULL, 10);
+        if (n < 1 || n > MAX_TILES || cost.patches * n > encoder_runner_info(r)->max_patches)
+            return error_set(err, ST_INVALID, "%s tiles are not a batch", *count);
+        double ms;
+        const void *rows;
+        encoder_runner_launch(r, tiles, n); /* to warm up */
+        TRY(encoder_runner_collect(r, &rows, err));
+        TRY(time_batches(r, tiles, n, n == MAX_TILES ? BATCHES_IN_FLIGHT : 1, &ms, err));
+        printf("%s\"%u\": %.3f%s", count == counts ? "{" : "", n, ms, count[1] ? ", " : "}\n");
+    }
     return ST_OK;
 }
 
 int main(int argc, char **argv) {
+    size_t side = argc > 3 ? strtoul(argv[2], NULL, 10) : 0;
+    if (side < 1 || side > MAX_SIDE) {
+        fprintf(stderr, "usage: time_tower MODEL SIDE COUNT...\n");
+        return 2;
+    }
     struct error err;
     struct checkpoint ckpt;
     struct encoder_runner *r = NULL;
-    size_t bytes = (size_t)MAX_TILES * SIDE * SIDE * 3;
+    size_t bytes = MAX_TILES * side * side * 3;
     uint8_t *pixels = xmalloc(bytes);
     for (size_t i = 0; i < bytes; i++)
         pixels[i] = (uint8_t)rng_at(1, i);
-    if (checkpoint_open(&ckpt, argc == 2 ? argv[1] : NULL, "main", &err) == ST_OK)
+    if (checkpoint_open(&ckpt, argv[1], "main", &err) == ST_OK)
         r = encoder_runner_open(
             &ckpt, &(struct device_options){.device = DEVICE_CUDA, .load_format = LOAD_DUMMY},
             &(struct encoder_options){.max_batch_patches = MAX_TILES * 1024L}, &err);
-    bool failed = !r || time_tower(r, pixels, &err) != ST_OK;
+    bool failed = !r || time_tower(r, (uint32_t)side, argv + 3, pixels, &err) != ST_OK;
     if (failed)
         fprintf(stderr, "%s\n", err.text);
     encoder_runner_close(r);
