@@ -156,9 +156,15 @@ static void join_run(struct sched *s, struct seq *seq) {
         seq->leader = eldest;
 }
 
-static void take_in(struct sched *s, struct link *link, const Pb__Submit *submit,
-                    struct matcher *matcher, uint64_t now) {
-    struct seq *seq = seq_new(link, submit, &s->config.model, &s->kv, budget_of(s, link));
+static void take_in(struct sched *s, struct seq_id *id, const Pb__Submit *submit, uint64_t now) {
+    struct error err;
+    struct matcher *matcher = NULL;
+    if (submit->grammar.len &&
+        !(matcher = vocabularies_match(&s->vocabularies, id->link, submit, &err))) {
+        send_ending(s, id, PB__FINISH__FINISH_INVALID, err.text);
+        return;
+    }
+    struct seq *seq = seq_new(id->link, submit, &s->config.model, &s->kv, budget_of(s, id->link));
     seq->matcher = matcher;
     seq->n_cached = prefix_length(&s->kv, seq); /* so that it asks for no rows before that */
     seq->arrived_at = seq->waiting_since = now;
@@ -171,16 +177,12 @@ void sched_submit(struct sched *s, struct link *link, const Pb__Submit *submit, 
         return;
     struct error err;
     struct seq_id id = seq_identify(link, submit);
-    struct matcher *matcher = NULL;
     if (seq_check(submit, &s->config.model, &err) != ST_OK) {
         send_ending(s, &id, PB__FINISH__FINISH_INVALID, err.text);
     } else if (s->draining) {
         send_ending(s, &id, PB__FINISH__FINISH_REFUSED, "the worker is draining");
-    } else if (submit->grammar.len &&
-               !(matcher = vocabularies_match(&s->vocabularies, link, submit, &err))) {
-        send_ending(s, &id, PB__FINISH__FINISH_INVALID, err.text);
     } else {
-        take_in(s, link, submit, matcher, now);
+        take_in(s, &id, submit, now);
     }
     if (!submit->more) {
         s->eldest = NULL;
