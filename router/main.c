@@ -70,6 +70,11 @@ static enum status open_model(struct router *r, struct error *err) {
     service->options = o;
     service->builder = r->builder;
     service->model = prompt_builder_model(r->builder);
+    struct answer_frame frame = chat_format_frame(r->builder);
+    struct buf tokens = {0};
+    constraint_vocabulary(service->model->tokenizer, service->model->vocab_size, &frame, &tokens);
+    pb__vocabulary__init(&service->vocabulary);
+    service->vocabulary.tokens = (ProtobufCBinaryData){tokens.len, (uint8_t *)tokens.data};
     service->fingerprint = r->checkpoint.fingerprint;
     service->prefix_caching = r->common.enable_prefix_caching;
     service->root = r->common.model;
@@ -233,6 +238,7 @@ static void close_router(struct router *r) {
     dispatch_free(r->api.dispatch);
     api_keys_free(&r->api.keys);
     web_close(&r->api.web);
+    free(r->api.service.vocabulary.tokens.data);
     prompt_builder_close(r->builder);
     if (r->checkpoint.dir)
         checkpoint_close(&r->checkpoint);

@@ -132,11 +132,6 @@ static int compare_calls(const void *left, const void *right) {
     return memcmp(left, right, sizeof(struct call));
 }
 
-static int compare_nodes(const void *left, const void *right) {
-    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
-    return (a > b) - (a < b);
-}
-
 /* Starts one thread for each rule that was called with the same bounds. */
 static void make_calls(struct automaton *a) {
     if (a->n_calls > 1)
@@ -170,8 +165,7 @@ static uint32_t settle(struct automaton *a) {
     a->pending.len = a->n_calls = 0;
     if (a->found.len == 0 || a->work_left < 0)
         return PLACE_DEAD;
-    if (a->found.len > 1)
-        qsort(a->found.at, a->found.len, sizeof *a->found.at, compare_nodes);
+    words_sort_distinct(&a->found);
     a->work_left -= NODE_WORK * (int64_t)a->found.len;
     return place_of(a, add_node(a, a->found.at, a->found.len));
 }
@@ -275,7 +269,7 @@ static uint32_t blur(struct automaton *a, uint32_t list, uint32_t horizon, int l
             t.callers = blur(a, t.callers, horizon, levels - 1);
         threads.at[i] = add_thread(a, t);
     }
-    qsort(threads.at, threads.len, sizeof *threads.at, compare_nodes);
+    words_sort_distinct(&threads);
     list = add_node(a, threads.at, threads.len);
     free(threads.at);
     return list;

@@ -20,6 +20,22 @@ void words_append(struct words *w, const uint32_t *more, size_t n) {
     w->len += n;
 }
 
+int words_compare(const void *left, const void *right) {
+    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+    return (a > b) - (a < b);
+}
+
+void words_sort_distinct(struct words *w) {
+    if (w->len < 2)
+        return;
+    qsort(w->at, w->len, sizeof *w->at, words_compare);
+    size_t len = 1;
+    for (size_t i = 1; i < w->len; i++)
+        if (w->at[i] != w->at[len - 1])
+            w->at[len++] = w->at[i];
+    w->len = len;
+}
+
 static uint32_t hash_key(uint64_t seed, const uint32_t *key, size_t len) {
     for (size_t i = 0; i < len; i++) {
         seed = (seed ^ key[i]) * UINT64_C(0x9E3779B97F4A7C15);

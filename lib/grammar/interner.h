@@ -13,6 +13,9 @@ struct words {
 
 void words_push(struct words *w, uint32_t word);
 void words_append(struct words *w, const uint32_t *more, size_t n);
+/* For qsort, by the first word of each item. */
+int words_compare(const void *left, const void *right);
+void words_sort_distinct(struct words *w);
 
 struct interner {
     uint32_t count;

@@ -14,6 +14,7 @@ static enum status read_completion(struct request *r, const struct http_request 
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
     request_refuse_unsupported(&f, FIELDS_OPENAI);
     openai_read_options(r, &f);
+    constraint_read(&f, &r->constraint);
     r->settings.logprobs = fields_get(&f, "logprobs") != NULL;
     r->settings.top_logprobs = (uint32_t)fields_int(&f, "logprobs", 0, OPENAI_MAX_TOP_LOGPROBS, 0);
     request_read_prompt(r, &f);

@@ -92,6 +92,7 @@ void conversation_read_reasoning(struct request *r, const struct fields *f) {
 
 void conversation_read_format(struct request *r, const struct fields *f) {
     struct constraint *c = &r->constraint;
+    constraint_read(f, c);
     if (!request_format(r)->shows_response_format || f->err->code != ST_OK ||
         (c->content != CONTENT_OBJECT && c->content != CONTENT_SCHEMA))
         return;
@@ -120,8 +121,7 @@ static enum status check_enforceable(const struct request *r, const struct answe
 
 static enum status compile(struct request *r, const struct answer_frame *frame, struct error *err) {
     r->constraint.min_tokens = r->settings.min_tokens;
-    if (r->constraint.must_call && frame->calls)
-        return error_set(err, ST_INVALID, "tool_choice is supported only as none or auto");
+    TRY(constraint_compile(&r->constraint, frame, &r->grammar, err));
     r->settings.grammar = (ProtobufCBinaryData){r->grammar.len, (uint8_t *)r->grammar.data};
     return ST_OK;
 }

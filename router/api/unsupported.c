@@ -10,11 +10,11 @@ static const struct unsupported {
     enum field_kind kind; /* the least route that honours it */
 } unsupported[] = {
     {"n", "1", FIELDS_OPENAI},
-    {"response_format", "{\"type\": \"text\"}", FIELDS_UNBUILT},
-    {"structured_outputs", NULL, FIELDS_UNBUILT},
-    {"guided_json", NULL, FIELDS_UNBUILT},
-    {"guided_regex", NULL, FIELDS_UNBUILT},
-    {"guided_choice", NULL, FIELDS_UNBUILT},
+    {"response_format", "{\"type\": \"text\"}", FIELDS_OPENAI},
+    {"structured_outputs", NULL, FIELDS_OPENAI},
+    {"guided_json", NULL, FIELDS_OPENAI},
+    {"guided_regex", NULL, FIELDS_OPENAI},
+    {"guided_choice", NULL, FIELDS_OPENAI},
     {"tools", NULL, FIELDS_CHAT},
     {"tool_choice", "\"none\"", FIELDS_CHAT},
     {"include_reasoning", "true", FIELDS_CHAT},

@@ -15,7 +15,7 @@ enum call_syntax {
 
 /* How a model frames its answer. Each marker is a token's id, or -1 if there is none. */
 struct answer_frame {
-    int32_t reasoning_end;
+    int32_t reasoning_start, reasoning_end;
     int32_t text_start, text_end; /* around content */
     int32_t call_start, call_end;
     enum call_syntax calls;

@@ -92,7 +92,8 @@ bool chat_format_wraps_text(const struct chat_format *format) {
 
 struct answer_frame chat_format_frame(const struct prompt_builder *b) {
     const struct chat_format *format = &b->format;
-    struct answer_frame frame = {.reasoning_end = format->markers[MARKER_REASONING_END].id,
+    struct answer_frame frame = {.reasoning_start = format->markers[MARKER_REASONING_START].id,
+                                 .reasoning_end = format->markers[MARKER_REASONING_END].id,
                                  .text_start = format->markers[MARKER_TEXT_START].id,
                                  .text_end = format->markers[MARKER_TEXT_END].id,
                                  .call_start = format->markers[MARKER_CALL_START].id,

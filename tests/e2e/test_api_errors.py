@@ -119,7 +119,7 @@ CASES = {
         400,
         "messages[0].tool_calls",
     ),
-    "format": (CHAT, hello(response_format={"type": "json_object"}), 400, "response_format"),
+    "format": (CHAT, hello(response_format={"type": "yaml"}), 400, "response_format"),
     "echo": (TEXT, {"prompt": "x", "echo": True}, 400, "echo"),
     "prompts": (TEXT, {"prompt": ["x", "y"]}, 400, "several prompts"),
     "empty prompt": (TEXT, {"prompt": []}, 400, "empty"),
