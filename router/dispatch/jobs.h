@@ -53,7 +53,7 @@ static inline uint32_t abilities_for(const Pb__Submit *settings) {
 static inline struct needs job_needs(const struct job *job) {
     const struct job_spec *spec = &job->spec;
     size_t asked = (size_t)spec->prompt->n_tokens + spec->settings->max_tokens;
-    return (struct needs){spec->open_ended ? job->n_tokens + 1 : asked,
+    return (struct needs){spec->open_ended && !spec->settings->readout ? job->n_tokens + 1 : asked,
                           abilities_for(spec->settings)};
 }
 

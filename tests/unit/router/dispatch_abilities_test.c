@@ -89,8 +89,13 @@ static struct worker *join(struct bench *b, uint32_t index, uint32_t abilities) 
 static enum status submit(struct bench *b) {
     static const struct dispatch_actions actions = {.readout = on_readout, .end = on_end};
     static const Pb__Vocabulary vocabulary = PB__VOCABULARY__INIT;
-    struct job_spec spec = {
-        b, &b->prompt, &actions, &b->settings, &b->report, .vocabulary = &vocabulary};
+    struct job_spec spec = {b,
+                            &b->prompt,
+                            &actions,
+                            &b->settings,
+                            &b->report,
+                            .open_ended = true,
+                            .vocabulary = &vocabulary};
     struct job *job;
     return dispatch_submit(b->dispatch, &spec, 1, &job, &b->failure);
 }
