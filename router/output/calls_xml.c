@@ -26,7 +26,8 @@ static void close_call(struct message *m) {
 static void take_name(struct message *m, char c) {
     struct buf *tag = &m->reader.word;
     size_t head = strlen(FUNCTION);
-    buf_putc(&m->raw, c);
+    if (m->raw.len || !is_blank(c)) /* but for the newline after </function> */
+        buf_putc(&m->raw, c);
     if (tag->len == 0 && is_blank(c))
         return;
     if (tag->len > head && c == '>') {

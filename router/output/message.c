@@ -129,7 +129,7 @@ static bool obey(struct message *m, enum marker marker) {
         if (!wraps)
             buf_puts(&m->raw, m->rules.format->markers[marker].spelling);
     } else if (marker == MARKER_CALL_END && m->place == IN_CALLS) {
-        bool stray = !m->call_open && !wraps && m->raw.len && !m->after_call;
+        bool stray = !m->call_open && !wraps && m->raw.len > 0;
         move_to(m, IN_CONTENT, 0);
         return !stray;
     } else {

@@ -17,12 +17,14 @@ enum marker {
     MARKER_NONE,
 };
 
+struct marker_token {
+    const char *spelling; /* begins with its only '<'; NULL if the model has no such marker */
+    int32_t id;           /* -1 if no one token spells it */
+    bool special;         /* its spelling in other tokens is plain text, as in a prompt */
+};
+
 struct chat_format {
-    struct {
-        const char *spelling; /* begins with its only '<'; NULL if the model has no such marker */
-        int32_t id;           /* -1 if no one token spells it */
-        bool special;         /* its spelling in other tokens is plain text, as in a prompt */
-    } markers[MARKER_NONE];
+    struct marker_token markers[MARKER_NONE];
     enum call_syntax calls;       /* that the template teaches */
     const char *reasoning_switch; /* the template's variable; NULL if the model cannot reason */
     bool one_system;              /* the template takes a system message only at the start */

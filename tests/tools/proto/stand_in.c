@@ -1,11 +1,12 @@
 /* An encoder or a worker with no model, which speaks the real link and takes a fixed time, or none.
- * It measures the router, and can be told to die of a request. */
+ * It measures the router, and can be told what to say, or to die of a request. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/json.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "proto/member.h"
@@ -15,7 +16,7 @@ enum role { ENCODER, WORKER };
 
 struct options {
     enum role role;
-    const char *fingerprint;
+    const char *fingerprint, *script;
     int64_t row_width, tile_rows, tile_patches, max_num_seqs, token, deadly_token;
     double service_time;
 };
@@ -36,6 +37,8 @@ static const struct flag flags[] = {
     {"max-num-seqs", FLAG_INT, AT(max_num_seqs), "N", "1024", .help = "tokens in a step", .min = 1,
      .max = 1 << 16},
     {"token", FLAG_INT, AT(token), "ID", "0", .help = "every answer repeats it", .max = INT32_MAX},
+    {"script", FLAG_STRING, AT(script), "FILE", NULL,
+     .help = "JSON lists of ids, read for each request; its seed picks the one to answer with"},
     {"deadly-token", FLAG_INT, AT(deadly_token), "ID", "-1",
      .help = "die in the step of a prompt that begins with it", .min = -1, .max = INT32_MAX},
     {0},
@@ -49,6 +52,7 @@ struct work {
     uint32_t done, all; /* tokens, or tiles */
     uint64_t rows_missing;
     bool paused, deadly;
+    json_t *script; /* its tokens, of which the last stops it; or NULL */
     Pb__Output output;
 };
 
@@ -79,6 +83,7 @@ static struct work *add(struct stand_in *s, struct work work) {
 static void drop(struct stand_in *s, struct work *work) {
     s->n_queued -= s->o.role == ENCODER ? work->all - work->done : 1;
     TAILQ_REMOVE(&s->queue, work, entry);
+    json_decref(work->script);
     free(work);
 }
 
@@ -97,6 +102,11 @@ static void take_submit(struct stand_in *s, struct link *link, const Pb__Submit 
                                              .done = submit->n_tokens - submit->prompt_len,
                                              .all = submit->max_tokens,
                                              .deadly = submit->tokens[0] == s->o.deadly_token});
+    json_t *scripts = s->o.script ? json_load_file(s->o.script, 0, NULL) : NULL;
+    if (json_array_size(scripts))
+        work->script =
+            json_incref(json_array_get(scripts, submit->sampling->seed % json_array_size(scripts)));
+    json_decref(scripts);
     Pb__WantRows want = PB__WANT_ROWS__INIT;
     want.key = &work->key;
     want.spans = xcalloc(submit->n_spans, sizeof *want.spans);
@@ -203,6 +213,11 @@ static void run_step(struct stand_in *s) {
         output->token = (uint32_t)s->o.token;
         output->index = work->done++;
         output->finish = work->done == work->all ? PB__FINISH__FINISH_LENGTH : 0;
+        if (work->script)
+            output->token =
+                (uint32_t)json_integer_value(json_array_get(work->script, output->index));
+        if (work->done == json_array_size(work->script))
+            output->finish = PB__FINISH__FINISH_STOP;
     }
     s->load.done += count;
     while (count)
@@ -261,6 +276,7 @@ int main(int argc, char **argv) {
     hello.max_batch_patches = BATCH_TILES * (uint32_t)s.o.tile_patches;
     hello.batch_slots = 2;
     hello.max_model_len = 1 << 16;
+    hello.abilities = s.o.script ? PB__ABILITY__ABILITY_GRAMMAR : 0;
     hello.max_num_seqs = (uint32_t)s.o.max_num_seqs;
 
     struct error err = {0};
