@@ -204,7 +204,8 @@ def test_tokenize_describes_pictures(cluster):
     task = Task([Picture("red", "red", (95, 31))])
     reply = cluster.call("/tokenize", {"messages": task.messages(), "return_token_strs": True})
     sizes = {"original": {"width": 95, "height": 31}, "resized": {"width": 96, "height": 32}}
-    assert reply["images"] == [sizes | {"tiles": 4, "rows": 16}]
+    cut = {"grid": {"columns": 3, "rows": 1}, "overview": True}
+    assert reply["images"] == [sizes | cut | {"tiles": 4, "rows": 16}]
     assert (reply["tiles"], reply["image_rows"]) == (4, 16)
     assert reply["last_position"] == reply["count"] - 1
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 4096)

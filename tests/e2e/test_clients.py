@@ -8,8 +8,17 @@ from typing import Literal
 import pydantic
 import pytest
 
-from api_tools import CHAT, COLOUR, COUNT, LOOK, RED_BLUE, answer, ask, assert_refused
-from api_tools import wait_until_idle
+from api_tools import (
+    CHAT,
+    COLOUR,
+    COUNT,
+    LOOK,
+    RED_BLUE,
+    answer,
+    ask,
+    assert_refused,
+    wait_until_idle,
+)
 from cluster import FIXTURES
 from colour_task import Task
 from scripted import MARKERS, Scripted, add_up, both_ways, spell, summary
@@ -49,7 +58,9 @@ def test_vllm_bench_serve(cluster):
         (CHAT, {"messages": messages, "max_completion_tokens": 9, "temperature": 0.0}),
         ("/v1/completions", plain | {"temperature": 0.0}),
     ):
-        reply = cluster.post(path, body | common | {"return_token_ids": True}, {"x-request-id": "b"})
+        reply = cluster.post(
+            path, body | common | {"return_token_ids": True}, {"x-request-id": "b"}
+        )
         assert re.fullmatch(r"(data: [^\r\n]+\n\n)+", reply.text)
         first, *_, last = (json.loads(line[6:]) for line in reply.text.split("\n\n")[:-2])
         assert len(first["choices"][0]["token_ids"]) == 1, "its time to first token would be false"
@@ -209,7 +220,11 @@ def test_openai_makes_a_tool_round_trip(model):
     completions = model.client.openai.chat.completions
     calls = [("Weather", {"city": "Oslo", "days": 2}), ("Weather", {"city": "Rome", "days": 0})]
     model.says(spell(model.style, "Two places.", "", calls))
-    fields = {"model": "m", "messages": [QUESTION], "tools": [openai.pydantic_function_tool(Weather)]}
+    fields = {
+        "model": "m",
+        "messages": [QUESTION],
+        "tools": [openai.pydantic_function_tool(Weather)],
+    }
     with completions.stream(**fields, n=2, logprobs=True) as stream:
         streamed = stream.get_final_completion().choices
     parsed = completions.parse(**fields, logprobs=True).choices[0]
