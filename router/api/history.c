@@ -5,6 +5,7 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "router/api/conversation.h"
+#include "router/api/long_integers.h"
 
 struct history {
     struct json_limits limits; /* what is left for all arguments together */
@@ -36,8 +37,8 @@ static void read_arguments(struct history *h, const struct fields *f) {
         fields_fail(f, "arguments", "must be a JSON object, or a string that holds one");
     if (json_string_length(given) > 0) {
         char *name = xasprintf("%sarguments", f->path);
-        json_body_parse(name, json_string_value(given), json_string_length(given), h->limits,
-                        &object, f->err);
+        long_integers_parse(name, json_string_value(given), json_string_length(given), h->limits,
+                            LONG_INTEGERS_QUOTED, &object, f->err);
         free(name);
     }
     h->limits.values -= count_values(object) - 1;

@@ -7,6 +7,7 @@
 #include <sys/random.h>
 
 #include "lib/base/macros.h"
+#include "router/api/long_integers.h"
 
 static uint64_t random_bits(void) {
     uint64_t bits;
@@ -75,7 +76,8 @@ struct json_limits request_json_limits(const struct request *r) {
 
 enum status request_read_json(struct request *r, const char *body, size_t len, struct fields *f,
                               struct error *err) {
-    TRY(json_body_parse("the request body", body, len, request_json_limits(r), &r->json, err));
+    TRY(long_integers_parse("the request body", body, len, request_json_limits(r),
+                            LONG_INTEGERS_ROUNDED, &r->json, err));
     *f = (struct fields){.object = r->json, .err = err};
     const char *model = fields_string(f, "model", "");
     if (*model && strcmp(model, r->service->name) != 0)

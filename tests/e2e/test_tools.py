@@ -180,6 +180,16 @@ def test_auto_takes_any_schema(model):
     assert summary(choice)[2] == [("odd.tool", {"x": [1]})]
 
 
+def test_integers_past_64_bits(model):
+    limits = {"maximum": 2**64, "minimum": -(2**63), "title": f'"{2**64}\\'}
+    tool = {"function": {"name": "f", "parameters": limits}}
+    body = replay(call("f", json.dumps({"id": -(10**30) - 1, "x": 1e30})))
+    prompt = model.prompt(**body, tools=[tool])
+    assert json.dumps(limits | {"maximum": 2.0**64}) in prompt
+    assert str(-(10**30) - 1) in prompt
+    assert_refused(model.client.post(CHAT, ASK | {"seed": 2**64}), 400, "seed must be")
+
+
 def replay(*calls):
     return {"messages": [QUESTION, {"role": "assistant", "tool_calls": list(calls)}]}
 
