@@ -49,6 +49,7 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
                                            "skip_special_tokens",
                                            "chat_template_kwargs",
                                            "reasoning_effort",
+                                           "enable_thinking",
                                            "mm_processor_kwargs",
                                            "add_generation_prompt",
                                            "continue_final_message",
@@ -213,7 +214,7 @@ static void read_conversation(struct request *r, const struct fields *f,
 static void refuse_other_input(const struct request *r, const struct fields *f,
                                const struct fields *kwargs) {
     static const char *const steering[] = {"messages", "chat_template_kwargs", "reasoning_effort",
-                                           "mm_processor_kwargs"};
+                                           "enable_thinking", "mm_processor_kwargs"};
     if (fields_get(f, "text") || r->n_images || json_array_size(fields_get(f, "images")) > 0)
         fields_fail(f, "embeds", "cannot stand beside text or pictures: it holds the whole prompt");
     for (size_t i = 0; i < COUNT_OF(steering); i++)

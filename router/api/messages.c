@@ -32,8 +32,8 @@ static json_t *text_part(json_t *text) {
     return json_pack("{sssO}", "type", "text", "text", text);
 }
 
-/* Returns the part as the planner wants it, or NULL. It has no other key, since templates take
- * anything with an `image_url`, even a null one, for a picture. */
+/* Returns the part as the planner wants it; NULL if it is reasoning, or wrong. It has no other key,
+ * since templates take anything with an `image_url`, even a null one, for a picture. */
 static json_t *read_part(struct request *r, const struct fields *message, size_t i) {
     json_t *given = json_array_get(fields_get(message, "content"), i);
     if (json_is_string(given))
@@ -45,11 +45,25 @@ static json_t *read_part(struct request *r, const struct fields *message, size_t
         fields_require(&part, key);
         return fields_string(&part, key, NULL) ? text_part(fields_get(&part, key)) : NULL;
     }
+    if (request_is_word(fields_get(&part, "type"), "thinking") &&
+        conversation_has_role(message->object, "assistant")) {
+        if (fields_string(&part, "thinking", NULL))
+            json_object_set((json_t *)message->object, "reasoning", fields_get(&part, "thinking"));
+        return NULL;
+    }
     if (request_read_image_part(r, &part))
         return json_pack("{ss}", "type", "image");
     fields_fail(&part, "type", "'%.40s' is not supported: send text or image_url",
                 fields_string(&part, "type", ""));
     return NULL;
+}
+
+static json_t *read_parts(struct request *r, const struct fields *message) {
+    json_t *parts = json_array();
+    size_t count = json_array_size(fields_get(message, "content"));
+    for (size_t i = 0; i < count && message->err->code == ST_OK; i++)
+        json_array_append_new(parts, read_part(r, message, i));
+    return parts;
 }
 
 /* Templates ask whether a key is there, and clients send null or [] to mean that it is not. */
@@ -108,16 +122,16 @@ static void read_message(struct request *r, const struct fields *f, json_t *mess
     read_role(r, f);
     refuse_images_key(f);
     bool from_assistant = conversation_has_role(message, "assistant");
-    if (from_assistant)
-        read_past_reasoning(f, message);
 
     json_t *content = fields_get(f, "content");
     if (!content && (from_assistant || conversation_has_role(message, "tool")))
         json_object_set_new(message, "content", json_string(fields_string(f, "refusal", "")));
     else if (!json_is_string(content) && !json_is_array(content))
         fields_fail(f, "content", "must be a string or a list of parts");
-    for (size_t i = 0; i < json_array_size(content) && f->err->code == ST_OK; i++)
-        json_array_set_new(content, i, read_part(r, f, i));
+    if (json_is_array(content))
+        json_object_set_new(message, "content", read_parts(r, f));
+    if (from_assistant)
+        read_past_reasoning(f, message);
 }
 
 static void append_system_text(const struct fields *message, struct buf *out) {

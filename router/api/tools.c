@@ -16,14 +16,18 @@ static bool is_usable_name(const json_t *name) {
     return len > 0 && len <= LONGEST_NAME;
 }
 
-static void drop_nulls(json_t *object) {
+/* Templates print a tool as JSON, so its keys are put in the usual order, and nulls left out. */
+static void tidy(json_t *object, const char *const *first) {
+    json_t *given = json_copy(object), *value;
+    json_object_clear(object);
+    for (; *first; first++)
+        json_object_set(object, *first, fields_get(&(struct fields){.object = given}, *first));
     const char *key;
-    json_t *value;
-    void *next;
-    json_object_foreach_safe(object, next, key, value) {
-        if (json_is_null(value))
-            json_object_del(object, key);
+    json_object_foreach(given, key, value) {
+        if (!json_is_null(value))
+            json_object_set(object, key, value);
     }
+    json_decref(given);
 }
 
 static void read_tool(const struct request *r, const struct fields *tool, json_t *by_name) {
@@ -44,10 +48,12 @@ static void read_tool(const struct request *r, const struct fields *tool, json_t
     bool has_parameters = fields_child(&function, "parameters").object != NULL;
     if (tool->err->code != ST_OK)
         return;
-    drop_nulls((json_t *)function.object);
     if (!has_parameters && request_format(r)->calls == CALL_SYNTAX_ACTIONS)
         json_object_set_new((json_t *)function.object, "parameters",
                             json_pack("{sss{}}", "type", "object", "properties"));
+    json_object_set_new((json_t *)tool->object, "type", json_string("function"));
+    tidy((json_t *)tool->object, (const char *[]){"type", "function", NULL});
+    tidy((json_t *)function.object, (const char *[]){"name", "description", "parameters", NULL});
     json_object_set(by_name, name, (json_t *)tool->object);
 }
 

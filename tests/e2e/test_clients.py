@@ -191,7 +191,11 @@ def test_replayed_history(model):
     nulls = dict.fromkeys(["refusal", "audio", "function_call", "name", "annotations"])
     part = {"type": "text", "text": "Rain?", "image_url": None, "cache_control": {}}
     question = {"role": "user", "content": [part], "tool_calls": None}
-    for fields in {"reasoning": "Why", "content": None}, {"reasoning_content": "Why"}:
+    for fields in (
+        {"reasoning": "Why", "content": None},
+        {"reasoning_content": "Why"},
+        {"content": [{"type": "thinking", "thinking": "Why"}]},
+    ):
         replayed = {"role": "assistant", "tool_calls": calls} | nulls | fields
         assert model.prompt(messages=[question, replayed, result | nulls]) == expected
 
@@ -199,7 +203,8 @@ def test_replayed_history(model):
 def test_any_spelling_of_a_body_gives_the_same_prompt(model):
     url = RED_BLUE.data_url()
     content = ["é/😀\n", {"type": "image_url", "image_url": {"url": url}}]
-    body = {"max_tokens": 5, "messages": [{"role": "user", "content": content}]}
+    tool = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {}}}
+    body = {"tools": [tool], "messages": [{"role": "user", "content": content}]}
     clean = json.dumps(body, ensure_ascii=False)
     head, data = url.split(",")
     wrapped = "\\r\\n".join(re.findall(".{1,76}", data))
