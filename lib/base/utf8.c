@@ -1,5 +1,8 @@
 #include "lib/base/utf8.h"
 
+#include <stdbool.h>
+#include <string.h>
+
 int utf8_decode(const char *s, size_t len, uint32_t *code_point) {
     if (len == 0)
         return 0;
@@ -41,11 +44,19 @@ int utf8_encode(uint32_t code_point, char out[4]) {
     return len;
 }
 
+static bool are_eight_ascii(const char *s) {
+    uint64_t bytes;
+    memcpy(&bytes, s, sizeof bytes);
+    return !(bytes & 0x8080808080808080);
+}
+
 size_t utf8_valid_prefix(const char *s, size_t len) {
     size_t at = 0;
     while (at < len) {
         uint32_t code_point;
-        int n = utf8_decode(s + at, len - at, &code_point);
+        int n = len - at >= 8 && are_eight_ascii(s + at)
+                    ? 8
+                    : utf8_decode(s + at, len - at, &code_point);
         if (n <= 0)
             break;
         at += (size_t)n;
