@@ -1,4 +1,5 @@
 /* Python's json.dumps and float repr. jansson's differ in spacing, escapes and digits. */
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,14 +22,20 @@ void write_float(struct vm *vm, double x) {
         vm_puts(vm, isnan(x) ? "nan" : x < 0 ? "-inf" : "inf");
         return;
     }
+    /* A normal number with a spelling of under 15 digits has that one, with zeros, at 15. */
     char text[48];
-    int decimals = 0;
+    int decimals = isnormal(x) ? DBL_DIG - 1 : 0;
     while (!spell_exactly(x, decimals, text))
         decimals++;
     vm_spend(vm, 8 * (size_t)decimals);
-    int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
+    char *e = strchr(text, 'e'), *end = e;
+    for (; decimals > 0 && end[-1] == '0'; end--)
+        decimals--;
+    int exponent = (int)strtol(e + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
         snprintf(text, sizeof text, "%.*f", MAX(decimals - exponent, 1), x);
+    else
+        memmove(end - (end[-1] == '.'), e, strlen(e) + 1);
     vm_puts(vm, text);
 }
 
@@ -101,7 +108,7 @@ static void dump_value(struct dump d, struct value v) {
         vm_puts(d.vm, v.kind == V_NONE ? "null" : v.integer ? "true" : "false");
     } else if (v.kind == V_FLOAT && !isfinite(v.real)) {
         vm_puts(d.vm, isnan(v.real) ? "NaN" : v.real < 0 ? "-Infinity" : "Infinity");
-    } else if (is_number(v)) {
+    } else if (is_number(v) || v.kind == V_DIGITS) {
         write_str(d.vm, v);
     } else if (v.kind == V_STRING) {
         write_quoted(d.vm, v.string, "\"",

@@ -30,7 +30,7 @@ void write_quoted(struct vm *vm, struct span s, const char *quote, escaper *esca
     vm_puts(vm, quote);
 }
 
-static void write_repr(struct vm *vm, struct value v) {
+void write_repr(struct vm *vm, struct value v) {
     if (v.kind == V_STRING) {
         bool doubled =
             memchr(v.string.text, '\'', v.string.len) && !memchr(v.string.text, '"', v.string.len);
@@ -83,6 +83,7 @@ void write_str(struct vm *vm, struct value v) {
         write_float(vm, v.real);
         break;
     case V_STRING:
+    case V_DIGITS:
         vm_write(vm, v.string);
         break;
     case V_LIST:

@@ -6,6 +6,7 @@
 
 void write_str(struct vm *vm, struct value v);     /* str() */
 struct span to_str(struct vm *vm, struct value v); /* the same, as a string */
+void write_repr(struct vm *vm, struct value v);    /* repr() */
 
 /* The arguments of json.dumps. */
 struct json_style {

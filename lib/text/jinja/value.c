@@ -91,7 +91,7 @@ const char *value_type(struct value v) {
     static const char *const names[] = {
         "an undefined value", "none",   "a boolean", "an integer",  "a float",
         "a string",           "a list", "a tuple",   "a generator", "a dictionary",
-        "a namespace",        "a loop", "a macro",   "a function"};
+        "a namespace",        "a loop", "a macro",   "a function",  "an integer"};
     return names[v.kind];
 }
 

@@ -23,6 +23,7 @@ enum kind {
     V_LOOP,
     V_MACRO,
     V_FUNCTION,
+    V_DIGITS, /* an integer past 64 bits, in `string`: read_json makes it, and it is only printed */
 };
 
 struct list {
