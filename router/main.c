@@ -17,6 +17,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/notify.h"
 #include "router/api/api.h"
+#include "router/api/decision/model.h"
 #include "router/runtime/members.h"
 
 #define TICK_NS (100 * NS_PER_MS)
@@ -79,7 +80,7 @@ static enum status open_model(struct router *r, struct error *err) {
     service->prefix_caching = r->common.enable_prefix_caching;
     service->root = r->common.model;
     service->name = o->served_model_name ? o->served_model_name : r->common.model;
-    return ST_OK;
+    return decision_model_open(service, &r->checkpoint, r->common.lora, err);
 }
 
 /* As many as were asked for, if the process may open that many files. */
@@ -239,6 +240,7 @@ static void close_router(struct router *r) {
     api_keys_free(&r->api.keys);
     web_close(&r->api.web);
     free(r->api.service.vocabulary.tokens.data);
+    decision_model_close(r->api.service.decision);
     prompt_builder_close(r->builder);
     if (r->checkpoint.dir)
         checkpoint_close(&r->checkpoint);

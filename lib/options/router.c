@@ -11,6 +11,9 @@ const struct flag router_flags[] = {
      .help = "write the base URL to this file once listening"},
     {"served-model-name", FLAG_STRING, AT(served_model_name), "NAME",
      .help = "the model's name in the API (default: MODEL as given)"},
+    {"decision-contract", FLAG_CHOICE, AT(decision_contract),
+     "auto|none|cua-s1-text|cua-s1-screenshot", "auto",
+     .help = "what /v1/systemone serves; auto recognises d3 checkpoints and Cua-S1's adapters"},
 
     {"api-key", FLAG_STRING, AT(api_key), "KEY",
      .help = "require this bearer token, except for health checks, metrics and fixed pages"},
@@ -65,6 +68,8 @@ const struct flag router_flags[] = {
      .help = "the deepest nesting in a JSON body", .min = 1, .max = 1024},
     {"max-json-values", FLAG_INT, AT(max_json_values), "N", "1m",
      .help = "the most values in a JSON body", .min = 1, .max = 1e9},
+    {"max-decision-tokens", FLAG_INT, AT(max_decision_tokens), "N", "4m",
+     .help = "the most tokens in all of a decision request's prompts", .min = 1, .max = 1e9},
     {"upload-timeout", FLAG_REAL, AT(upload_timeout), "SECONDS", "120",
      .help = "time for a request's headers and body to arrive", .min = 0.1, .max = 86400},
 

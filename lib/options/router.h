@@ -3,12 +3,15 @@
 
 #include "lib/base/flags.h"
 
+enum contract_choice { CONTRACT_AUTO, CONTRACT_NONE, CONTRACT_CUA_TEXT, CONTRACT_CUA_SCREENSHOT };
+
 /* A string is NULL if its flag was not given. Times are in seconds. */
 struct router_options {
     const char *host;
     int64_t port;
     const char *url_file;
     const char *served_model_name;
+    enum contract_choice decision_contract;
 
     const char *api_key, *api_key_file;
     const char *ssl_certfile, *ssl_keyfile;
@@ -28,7 +31,7 @@ struct router_options {
     int64_t max_image_redirects;
 
     int64_t max_body_bytes, max_image_bytes, max_image_pixels;
-    int64_t max_json_depth, max_json_values;
+    int64_t max_json_depth, max_json_values, max_decision_tokens;
     double upload_timeout;
 
     int64_t max_connections, max_requests;

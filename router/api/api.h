@@ -57,6 +57,10 @@ int status_openapi(struct api *api, struct buf *out);
 /* The workers', or the model's own until one has joined. */
 uint32_t status_max_model_len(const struct api *api);
 
+/* ---- decision/route.c: a GET route like those ---- */
+
+int decision_list(struct api *api, struct buf *out);
+
 /* ---- cluster.c: a GET route like those, and two POSTs that are answered at once ---- */
 
 int cluster_list(struct api *api, struct buf *out);

@@ -35,5 +35,6 @@ struct dialect {
 
 extern const struct dialect chat_dialect, completions_dialect, generate_dialect;
 extern const struct dialect tokenize_dialect, detokenize_dialect, encode_dialect;
+extern const struct dialect decision_dialect;
 
 int dialect_http_status(enum status code);

@@ -20,8 +20,9 @@ struct service {
     const char *fingerprint;
     uint32_t max_images;
     bool prefix_caching;
-    Pb__Vocabulary vocabulary; /* for grammars */
-    const char *no_generation; /* why the model cannot write text; NULL if it can */
+    Pb__Vocabulary vocabulary;       /* for grammars */
+    const char *no_generation;       /* why the model cannot write text; NULL if it can */
+    struct decision_model *decision; /* NULL unless /v1/systemone is served */
 };
 
 struct request {
