@@ -30,6 +30,7 @@ struct probe {
     struct worker_options worker;
 
     json_t *request, *expected;
+    json_t *images; /* the picture's data URL, if there is one */
 };
 
 #define AT(field) offsetof(struct probe, field)
@@ -91,6 +92,7 @@ static enum status add_picture(const struct probe *p, json_t *parts, struct erro
         base64_encode(&url, file.data, file.len);
         json_array_append_new(
             parts, json_pack("{ss s{ss}}", "type", "image_url", "image_url", "url", url.data));
+        json_array_append_new(p->images, json_string(url.data));
     }
     buf_free(&file);
     buf_free(&url);
@@ -108,6 +110,7 @@ static enum status prepare(struct probe *p, struct error *err) {
     if (!p->question || (!p->model && !p->url))
         return error_set(err, ST_INVALID, "give MODEL or --url, and a question");
     json_t *parts = json_array();
+    p->images = json_array();
     p->request = json_pack("{s[{ss so}] sI si sb}", "messages", "role", "user", "content", parts,
                            "max_tokens", (json_int_t)p->max_tokens, "temperature", 0,
                            "return_token_ids", true);
@@ -121,24 +124,57 @@ static enum status prepare(struct probe *p, struct error *err) {
     return p->expect_ids ? probe_read_ids(p->expect_ids, &p->expected, err) : ST_OK;
 }
 
-static enum status ask(const struct probe *p, const char *url, struct error *err) {
-    struct router_client client = router_client_open(url, p->api_key, p->timeout);
+static enum status chat(const struct probe *p, const struct router_client *client,
+                        struct error *err) {
     json_t *plan = NULL, *completion = NULL;
-    enum status status = router_client_call(&client, "/tokenize", p->request, &plan, err);
+    enum status status = router_client_call(client, "/tokenize", p->request, &plan, err);
     uint64_t sent = clock_ns();
     if (status == ST_OK) {
         probe_report_plan(plan);
-        status = router_client_call(&client, "/v1/chat/completions", p->request, &completion, err);
+        status = router_client_call(client, "/v1/chat/completions", p->request, &completion, err);
     }
     if (status == ST_OK) {
-        probe_report_answer(completion, http_header(client.http, "Server-Timing"),
+        probe_report_answer(completion, http_header(client->http, "Server-Timing"),
                             clock_seconds(clock_ns() - sent) * 1e3);
         if (p->expected && !probe_report_ids(p->expected, completion))
             status = error_set(err, ST_INVALID, "the ids differ from %s", p->expect_ids);
     }
-    fflush(stdout);
     json_decref(completion);
     json_decref(plan);
+    return status;
+}
+
+/* d3 writes no text, so it gets the question as one of yes or no. */
+static enum status decide(const struct probe *p, const struct router_client *client,
+                          struct error *err) {
+    if (p->expect_ids || p->mm_processor_kwargs || p->chat_template_kwargs)
+        return error_set(err, ST_INVALID,
+                         "--expect-ids, --mm-processor-kwargs and --chat-template-kwargs are not "
+                         "for a decision model");
+    json_t *reply = NULL,
+           *request = json_pack("{sO s{s{ss ss}}}", "images", p->images, "questions", "probe",
+                                "type", "noul", "instructions", p->question);
+    uint64_t sent = clock_ns();
+    enum status status = router_client_call(client, "/v1/systemone", request, &reply, err);
+    const json_t *answer = json_object_get(json_object_get(reply, "answers"), "probe");
+    const char *failure = json_string_value(json_object_get(answer, "message"));
+    if (failure)
+        status = error_set(err, ST_INVALID, "%s", failure);
+    if (status == ST_OK)
+        probe_report_decision(reply, answer, http_header(client->http, "Server-Timing"),
+                              clock_seconds(clock_ns() - sent) * 1e3);
+    json_decref(reply);
+    json_decref(request);
+    return status;
+}
+
+static enum status ask(const struct probe *p, const char *url, struct error *err) {
+    struct router_client client = router_client_open(url, p->api_key, p->timeout);
+    json_t *model = router_client_decision_model(&client);
+    enum status status =
+        json_says(model, "contract", "d3") ? decide(p, &client, err) : chat(p, &client, err);
+    fflush(stdout);
+    json_decref(model);
     router_client_close(&client);
     return status;
 }
@@ -170,7 +206,7 @@ static enum status parse(struct probe *p, int argc, char **argv, struct error *e
             "  tessera probe (MODEL | --url URL)\n"
             "      (--image FILE | --solid COLOUR | --halves LEFT:RIGHT | --none) QUESTION\n\n"
             "Sends one question through a cluster, and prints what the prompt became, each\n"
-            "stage's time and the answer.",
+            "stage's time and the answer. A d3 decision model answers yes or no.",
         .groups = groups,
         .n_groups = COUNT_OF(groups),
         .operand = "question",
@@ -198,5 +234,6 @@ int probe_main(int argc, char **argv) {
         fprintf(stderr, "tessera probe: %s\n", err.text);
     json_decref(p.request);
     json_decref(p.expected);
+    json_decref(p.images);
     return exit_status;
 }

@@ -63,6 +63,15 @@ void probe_report_answer(const json_t *completion, const char *timing, double to
     printf(LABEL "%s\n", "answer", json_is_string(text) ? json_string_value(text) : "-");
 }
 
+void probe_report_decision(const json_t *reply, const json_t *answer, const char *timing,
+                           double total_ms) {
+    double yes = json_number_value(json_object_get(answer, "noul"));
+    print_count("prompt length", json_object_get(json_object_get(reply, "usage"), "input_tokens"));
+    print_stages(timing);
+    printf(LABEL "%.1f ms\n", "round trip", total_ms);
+    printf(LABEL "%s (probability %.4f)\n", "answer", yes > 0.5 ? "yes" : "no", MAX(yes, 1 - yes));
+}
+
 enum status probe_read_ids(const char *path, json_t **ids, struct error *err) {
     static const char apart[] = "[], \t\r\n";
     struct buf text = {0};

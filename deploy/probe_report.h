@@ -11,6 +11,9 @@
 void probe_report_plan(const json_t *plan);
 /* From a chat completion and its Server-Timing header. */
 void probe_report_answer(const json_t *completion, const char *timing, double total_ms);
+/* The same from a reply of /v1/systemone, and its answer of yes or no. */
+void probe_report_decision(const json_t *reply, const json_t *answer, const char *timing,
+                           double total_ms);
 
 /* Reads token ids, apart by commas or white space and perhaps in brackets, into a new array. */
 enum status probe_read_ids(const char *path, json_t **ids, struct error *err);

@@ -17,12 +17,15 @@
 #define CONFIG "config.json"
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX "model.safetensors.index.json"
+#define DECISION_CONFIG "decision_config.json"
+#define READOUT "readout.safetensors"
 
 /* Everything beside the weights and the config that serving may read. */
 static const char *const settings_files[] = {
     "generation_config.json",  "tokenizer.json",           "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.json",       "chat_template.jinja",
-    "processor_config.json",   "preprocessor_config.json",
+    "processor_config.json",   "preprocessor_config.json", DECISION_CONFIG,
+    "MODEL_MANIFEST.json",
 };
 
 struct pull {
@@ -98,6 +101,8 @@ static enum status fetch_shards(struct pull *p, json_t *index, struct error *err
 }
 
 static enum status fetch_weights(struct pull *p, struct error *err) {
+    if (remote_has(&p->remote, DECISION_CONFIG))
+        TRY(fetch(p, READOUT, err));
     if (!remote_has(&p->remote, WEIGHTS_INDEX))
         return fetch(p, WEIGHTS, err);
     TRY(fetch(p, WEIGHTS_INDEX, err));
@@ -170,6 +175,8 @@ static enum status pull_from_hub(const char *name, const char *revision, bool we
 }
 
 static bool has_weights(const char *dir) {
+    if (file_exists(dir, DECISION_CONFIG) != file_exists(dir, READOUT))
+        return false;
     if (!file_exists(dir, WEIGHTS_INDEX))
         return file_exists(dir, WEIGHTS);
     json_t *index = NULL, *shard;

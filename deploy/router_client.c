@@ -29,6 +29,7 @@ enum status router_client_call(const struct router_client *client, const char *r
     if (status == ST_OK && http_status(client->http) != 200) {
         const char *message =
             json_string_value(json_object_get(json_object_get(*reply, "error"), "message"));
+        message = message ? message : json_string_value(json_object_get(*reply, "detail"));
         status = error_set(err, ST_INVALID, "HTTP status %ld: %s", http_status(client->http),
                            message ? message : "no reason given");
     }
@@ -36,6 +37,14 @@ enum status router_client_call(const struct router_client *client, const char *r
         error_prefix(err, "%s", url);
     free(url);
     return status;
+}
+
+json_t *router_client_decision_model(const struct router_client *client) {
+    json_t *list = NULL;
+    router_client_call(client, "/v1/systemone/models", NULL, &list, &(struct error){0});
+    json_t *model = json_incref(json_array_get(json_object_get(list, "data"), 0));
+    json_decref(list);
+    return model;
 }
 
 bool json_says(const json_t *object, const char *key, const char *value) {

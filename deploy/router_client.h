@@ -17,6 +17,8 @@ void router_client_close(struct router_client *client);
  * *reply, after a failure too. */
 enum status router_client_call(const struct router_client *client, const char *route,
                                const json_t *body, json_t **reply, struct error *err);
+/* Its entry in /v1/systemone/models, which the caller releases; NULL if there is none. */
+json_t *router_client_decision_model(const struct router_client *client);
 
 /* Whether the object has this string under this key. */
 bool json_says(const json_t *object, const char *key, const char *value);

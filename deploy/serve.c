@@ -134,7 +134,7 @@ static bool announce_if_ready(void *context) {
         return false;
     if (s->o.router.url_file)
         write_url_file(s->o.router.url_file, s->router.base);
-    greeting_print(s->router.base, s->layout.request.encoders > 0, s->keys.count > 0,
+    greeting_print(&s->router, s->layout.request.encoders > 0, s->keys.count > 0,
                    clock_seconds(clock_ns() - s->started_ns));
     router_client_close(&s->router);
     return true;
