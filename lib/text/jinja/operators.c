@@ -69,6 +69,21 @@ static struct value concatenate(struct vm *vm, struct value a, struct value b) {
     return vm_take(vm, start);
 }
 
+/* Templates collect with `ns.items = ns.items + [x]`, so the latest sum has room to grow in place.
+ * Whoever holds it from before sees only its own length. */
+static struct list join_lists(struct vm *vm, struct list a, struct list b) {
+    struct list *sum = &vm->latest_sum;
+    if (!a.len || a.items != sum->items || a.len != sum->len || b.len > vm->sum_room - a.len) {
+        vm->sum_room = 2 * a.len + b.len;
+        *sum = list_new(vm, vm->sum_room);
+        for (sum->len = 0; sum->len < a.len; sum->len++)
+            sum->items[sum->len] = a.items[sum->len];
+    }
+    for (size_t i = 0; i < b.len; i++)
+        sum->items[sum->len++] = b.items[i];
+    return *sum;
+}
+
 static struct value add(struct vm *vm, struct value a, struct value b) {
     if (is_number(a) && is_number(b))
         return arithmetic(vm, OP_ADD, a, b);
@@ -78,10 +93,7 @@ static struct value add(struct vm *vm, struct value a, struct value b) {
         vm_fail(vm, "cannot add %s and %s", value_type(a), value_type(b));
     if (a.kind == V_STRING)
         return concatenate(vm, a, b);
-    struct list sum = list_new(vm, a.list.len + b.list.len);
-    for (size_t i = 0; i < sum.len; i++)
-        sum.items[i] = i < a.list.len ? a.list.items[i] : b.list.items[i - a.list.len];
-    return LIST(a.kind, sum);
+    return LIST(a.kind, join_lists(vm, a.list, b.list));
 }
 
 static struct value repeat(struct vm *vm, struct value v, int64_t times) {

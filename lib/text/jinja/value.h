@@ -67,6 +67,8 @@ struct vm {
     struct marked *out;
     size_t max_bytes;
     int64_t steps_left;
+    struct list latest_sum; /* of two lists */
+    size_t sum_room;
 };
 
 #define vm_fail(vm, ...) job_fail(&(vm)->job, ST_INVALID, __VA_ARGS__)

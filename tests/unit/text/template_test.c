@@ -103,6 +103,21 @@ static void test_failures_say_where_and_why(void **state) {
     assert_fails("\xFF", ST_INVALID, "not UTF-8");
 }
 
+/* Copying the list at each step would pass the bound on memory. */
+static void test_a_list_grows_in_place_and_its_holders_see_no_change(void **state) {
+    (void)state;
+    struct marked out = {0};
+    assert_int_equal(render("{% set n = namespace(l=[]) %}{% for i in range(20000) %}"
+                            "{% set n.l = n.l + [i] %}{% endfor %}{{ n.l | sum }} "
+                            "{% set a = [1, 2, 3] + [4] %}{% set b = a + [5] %}"
+                            "{{ a + [6] }}{{ b }}{{ a }}{{ b[:2] + b }}",
+                            &(struct template_input){.max_bytes = 999}, &out),
+                     ST_OK);
+    assert_string_equal(out.text.data, "199990000 [1, 2, 3, 4, 6][1, 2, 3, 4, 5][1, 2, 3, 4]"
+                                       "[1, 2, 1, 2, 3, 4, 5]");
+    marked_free(&out);
+}
+
 static void test_everything_is_bounded(void **state) {
     (void)state;
     assert_fails("{{ 'ab' * 10 ** 15 }}", ST_TOO_LARGE, "longer than 100 bytes");
@@ -134,6 +149,7 @@ int main(void) {
         cmocka_unit_test(test_marks_follow_the_users_bytes),
         cmocka_unit_test(test_only_the_templates_placeholders_are_found),
         cmocka_unit_test(test_failures_say_where_and_why),
+        cmocka_unit_test(test_a_list_grows_in_place_and_its_holders_see_no_change),
         cmocka_unit_test(test_everything_is_bounded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
