@@ -2,11 +2,12 @@
  * an alphabet alike, as a string does, its tokens are allowed by their length alone. Constant. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* An alphabet comes before any that contains it. */
-enum { ALPHABET_COUNT = 6, ALPHABET_MAX_FORMS = 16 };
+enum { ALPHABET_COUNT = 8, ALPHABET_MAX_FORMS = 16 };
 
 /* The characters whose bytes each lie in a range. */
 struct char_form {
@@ -17,7 +18,8 @@ struct char_form {
 };
 
 struct alphabet {
-    unsigned contains;                          /* a bit for each alphabet, itself too */
+    unsigned contains; /* a bit for each alphabet, itself too */
+    bool spaced;       /* its tokens begin with a space, which counts as a character */
     struct char_form forms[ALPHABET_MAX_FORMS]; /* ends with one of no length */
 };
 

@@ -48,7 +48,8 @@ static bool allow_runs(struct automaton *a, const struct vocabulary *v, uint32_t
                        int alphabet, uint32_t *mask) {
     uint32_t length = 0;
     for (; length < VOCABULARY_MAX_RUN; length++) {
-        place = after_char(a, place, alphabet);
+        bool at_space = length == 0 && ALPHABETS[alphabet].spaced;
+        place = at_space ? automaton_step(a, place, ' ') : after_char(a, place, alphabet);
         if (place == PLACE_MIXED)
             return false;
         if (place == PLACE_DEAD)

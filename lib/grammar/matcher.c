@@ -8,9 +8,9 @@
 #include "lib/base/mem.h"
 #include "lib/grammar/masks.h"
 
-/* Work is in the automaton's units, of 2 to 5 ns. A walk over a whole large vocabulary is 600,000.
- * A sequence starts with the most credit that it can hold, and earns some back with each token. */
-enum { CALL_WORK = 4000000, FULL_CREDIT = 60000000, TOKEN_CREDIT = 100000 };
+/* A walk over the whole of a large vocabulary is about 600,000 units of work.
+ * Advancing, which a replay does all at once, also draws on a credit that each token adds to. */
+enum { CALL_WORK = 4000000, FULL_CREDIT = 60000000, TOKEN_CREDIT = 5000 };
 
 enum {
     POOL_BYTES = 256 << 20,
@@ -46,6 +46,7 @@ struct matcher {
     struct entry *entry;
     uint32_t place;
     int64_t credit;
+    uint64_t work; /* since matcher_take_work */
 };
 
 struct matcher_pool *matcher_pool_new(const void *vocabulary, size_t len, uint32_t n_tokens,
@@ -121,7 +122,7 @@ static struct automaton *begin_work(struct matcher *m) {
     struct entry *e = m->entry;
     TAILQ_REMOVE(&m->pool->entries, e, link);
     TAILQ_INSERT_TAIL(&m->pool->entries, e, link);
-    e->automaton.work_left = MIN(m->credit, CALL_WORK);
+    e->automaton.work_left = CALL_WORK;
     return &e->automaton;
 }
 
@@ -129,13 +130,13 @@ static struct automaton *begin_work(struct matcher *m) {
 static enum status end_work(struct matcher *m, struct error *err) {
     struct entry *e = m->entry;
     int64_t left = e->automaton.work_left;
-    m->credit -= MIN(m->credit, CALL_WORK) - left;
+    m->work += (uint64_t)(CALL_WORK - left);
     recount(m->pool, e);
     if (e->bytes > LEARNT_BYTES || e->automaton.n_places > LEARNT_PLACES)
         compact(m->pool, e);
     if (m->pool->bytes > POOL_BYTES)
         trim(m->pool);
-    if (left < 0 || e->kept_bytes > LEARNT_BYTES)
+    if (left < 0 || m->credit < 0 || e->kept_bytes > LEARNT_BYTES)
         return error_set(err, ST_INVALID,
                          "the answer's grammar is too costly to follow: simplify its patterns, or "
                          "give it fewer alternatives that begin alike");
@@ -190,9 +191,9 @@ void matcher_free(struct matcher *m) {
 }
 
 enum status matcher_advance(struct matcher *m, uint32_t token, struct error *err) {
-    m->credit = MIN(m->credit + TOKEN_CREDIT, FULL_CREDIT);
-    m->place =
-        automaton_read(begin_work(m), m->place, vocabulary_token(&m->pool->vocabulary, token));
+    struct automaton *a = begin_work(m);
+    m->place = automaton_read(a, m->place, vocabulary_token(&m->pool->vocabulary, token));
+    m->credit = MIN(m->credit + TOKEN_CREDIT, FULL_CREDIT) - (CALL_WORK - a->work_left);
     TRY(end_work(m, err));
     if (m->place == PLACE_DEAD)
         return error_set(err, ST_INVALID, "the answer's grammar does not allow token %u", token);
@@ -209,4 +210,10 @@ enum status matcher_mask(struct matcher *m, uint32_t *mask, struct error *err) {
     if (status != ST_OK)
         memset(mask, 0xFF, CEIL_DIV((size_t)v->n_tokens, 32) * sizeof *mask);
     return status;
+}
+
+uint64_t matcher_take_work(struct matcher *m) {
+    uint64_t work = m->work;
+    m->work = 0;
+    return work;
 }

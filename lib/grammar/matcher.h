@@ -25,7 +25,7 @@ struct matcher *matcher_new(struct matcher_pool *pool, const void *grammar, size
                             struct error *err);
 void matcher_free(struct matcher *m); /* accepts NULL */
 
-/* Both fail with ST_INVALID once the grammar has cost more work than one sequence may. After any
+/* Both fail with ST_INVALID if the grammar takes too much work to follow. After any
  * failure the sequence must end. */
 
 /* Also fails if the grammar does not allow the token. */
@@ -33,3 +33,7 @@ enum status matcher_advance(struct matcher *m, uint32_t token, struct error *err
 /* Writes CEIL_DIV(n_tokens, 32) words, in which bit t % 32 of word t / 32 is set if token t may
  * come next. Also fails if none may. After a failure every bit is set. */
 enum status matcher_mask(struct matcher *m, uint32_t *mask, struct error *err);
+
+/* The work done since the last call of this, in units of 2 to 5 ns. A mask that is known costs 0.
+ */
+uint64_t matcher_take_work(struct matcher *m);

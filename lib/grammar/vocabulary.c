@@ -81,12 +81,14 @@ static void plant(struct planting *p, size_t node, size_t first, size_t end, uin
 
 static void file_token(struct vocabulary *v, struct planting *tries, struct token_text t) {
     int home = ALPHABET_COUNT;
-    for (int a = ALPHABET_COUNT - 1; a >= 0; a--) {
-        size_t length = alphabet_length(&ALPHABETS[a], t.bytes, t.len);
-        if (length > 0 && length <= VOCABULARY_MAX_RUN) {
-            mask_allow(vocabulary_run(v, a, (uint32_t)length), t.id);
-            home = a;
+    size_t length = 0;
+    for (int a = 0; a < ALPHABET_COUNT; a++) {
+        if (home == ALPHABET_COUNT) {
+            length = alphabet_length(&ALPHABETS[a], t.bytes, t.len);
+            home = length > 0 && length <= VOCABULARY_MAX_RUN ? a : home;
         }
+        if (ALPHABETS[a].contains >> home & 1)
+            mask_allow(vocabulary_run(v, a, (uint32_t)length), t.id);
     }
     struct planting *p = &tries[home];
     p->tokens = xgrow(p->tokens, &p->tokens_capacity, p->n_tokens + 1, sizeof *p->tokens);

@@ -46,7 +46,8 @@ void vocabulary_free(struct vocabulary *v);
 
 /* Any id may be asked for: one that was not packed has no bytes. */
 struct token_text vocabulary_token(const struct vocabulary *v, uint32_t id);
-/* The mask of the tokens that are 1 to `length` characters of the alphabet. */
+/* The mask of the tokens that are 1 to `length` characters of the alphabet, and are filed under it
+ * or one that it contains. */
 uint32_t *vocabulary_run(const struct vocabulary *v, int alphabet, uint32_t length);
 
 static inline void mask_allow(uint32_t *mask, uint32_t token) {
