@@ -1,5 +1,6 @@
 /* tessera-router: reads the flags, wires the parts together and runs the loop until told to stop.
  */
+#include <curl/curl.h>
 #include <errno.h>
 #include <malloc.h>
 #include <sched.h>
@@ -236,6 +237,7 @@ static void close_router(struct router *r) {
     members_close(r->members);
     task_pool_free(r->api.readers);
     task_pool_free(r->api.cutters);
+    task_pool_free(r->api.fetchers);
     dispatch_free(r->api.dispatch);
     api_keys_free(&r->api.keys);
     web_close(&r->api.web);
@@ -273,6 +275,7 @@ int main(int argc, char **argv) {
     /* Keeps freed bodies, pixels and rows for reuse: fresh pages cost more than filling them. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
     mallopt(M_TRIM_THRESHOLD, 128 << 20);
+    curl_global_init(CURL_GLOBAL_DEFAULT);
 
     struct error err = {0};
     enum status status = serve(&r, &err);

@@ -15,9 +15,10 @@ struct api {
     struct dispatch *dispatch;
     /* Apart, so that no request waits to be read behind other people's pictures. */
     struct task_pool *readers, *cutters;
-    const struct http_server *server;
+    struct http_server *server;
     int64_t started; /* Unix time */
 
+    struct task_pool *fetchers; /* made for the first URL; they mostly wait */
     struct metrics metrics;
     uint32_t n_calls;
     uint64_t body_bytes;

@@ -8,6 +8,7 @@
 #include "lib/base/mem.h"
 
 enum { SPAN_BYTES = 256 }; /* what the dispatcher keeps for each */
+enum { FETCH_THREADS = 64 };
 
 void call_release(struct call *c) {
     if (--c->holders)
@@ -89,10 +90,44 @@ static enum status make_room(struct call *c) {
     return encoding_open(&c->encoding, &r->prompt, width, &c->error);
 }
 
+static void fetch_pictures(struct task *task) {
+    struct call *c = (struct call *)task;
+    c->error = (struct error){0};
+    downloads_fetch(&c->request.downloads, c->api->service.options, c->planned_at, &c->gone,
+                    &c->error);
+}
+
+static void on_body_read(struct task *task);
+
+static void on_pictures_fetched(struct task *task) {
+    struct call *c = (struct call *)task;
+    struct request *r = &c->request, first = *r;
+    c->planned_at = clock_ns();
+    if (c->error.code != ST_OK || reserve(c, downloads_bytes(&r->downloads), "a download")) {
+        call_conclude(c);
+        return;
+    }
+    r->downloads = (struct downloads){0};
+    request_free(r);
+    request_init(r, first.service, first.id, first.max_model_len);
+    r->downloads = first.downloads;
+    c->task = (struct task){.run = read_body, .finish = on_body_read};
+    task_pool_add(c->api->readers, &c->task);
+}
+
+static void start_fetching(struct call *c) {
+    if (!c->api->fetchers)
+        c->api->fetchers = task_pool_new(c->api->server, FETCH_THREADS);
+    c->task = (struct task){.run = fetch_pictures, .finish = on_pictures_fetched};
+    task_pool_add(c->api->fetchers, &c->task);
+}
+
 static void on_body_read(struct task *task) {
     struct call *c = (struct call *)task;
     c->planned_at = clock_ns();
-    if (c->error.code != ST_OK || make_room(c) != ST_OK)
+    if (c->request.downloads.awaited)
+        start_fetching(c);
+    else if (c->error.code != ST_OK || make_room(c) != ST_OK)
         call_conclude(c);
     else
         call_run(c);

@@ -79,15 +79,21 @@ static void mark_turns(struct request *r) {
     }
 }
 
+static bool has_role(const struct prompt_chat *chat, size_t i, const char *role) {
+    return request_is_word(json_object_get(json_array_get(chat->messages, i), "role"), role);
+}
+
 /* How many tokens every later turn will begin with, and other conversations will not. Turns are
  * counted from the end, since a template may add a system turn of its own. */
 static uint32_t opening_length(const struct request *r) {
     const struct prompt_chat *chat = &r->input.chat;
     size_t n_messages = json_array_size(chat->messages), first = 0;
-    while (first < n_messages &&
-           !request_is_word(json_object_get(json_array_get(chat->messages, first), "role"), "user"))
+    while (first < n_messages && !has_role(chat, first, "user"))
         first++;
-    size_t n_ended = first < n_messages ? n_messages - first - chat->continue_final_message : 0;
+    size_t n_turns = 0;
+    for (size_t i = first; i < n_messages; i++) /* a run of tools' results is one turn */
+        n_turns += !has_role(chat, i, "tool") || !has_role(chat, i - 1, "tool");
+    size_t n_ended = n_turns ? n_turns - chat->continue_final_message : 0;
     if (n_ended == 0 || n_ended > r->settings.n_marks)
         return MIN(r->prompt.n_tokens, RAW_OPENING_TOKENS);
     return r->settings.marks[r->settings.n_marks - n_ended];

@@ -54,6 +54,8 @@ void request_free(struct request *r) {
     for (uint32_t i = 0; i < r->n_images; i++)
         free((void *)r->images[i].data);
     free(r->images);
+    free(r->limits);
+    downloads_free(&r->downloads);
     prompt_free(&r->prompt);
     free(r->given.data);
     free(r->given.first_rows);
@@ -87,7 +89,11 @@ enum status request_read_json(struct request *r, const char *body, size_t len, s
 }
 
 enum status request_plan(struct request *r, uint32_t max_tokens, struct error *err) {
+    r->downloads.awaited = r->downloads.count > r->downloads.n_taken;
+    if (r->downloads.awaited)
+        return error_set(err, ST_INTERNAL, "pictures have not been fetched");
     r->input.images = r->images;
+    r->input.limits = r->limits;
     r->input.n_images = r->n_images;
     r->input.max_tokens = max_tokens;
     r->input.max_image_pixels = (uint64_t)r->service->options->max_image_pixels;

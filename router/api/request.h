@@ -6,6 +6,7 @@
 
 #include "lib/options/router.h"
 #include "router/api/branch.h"
+#include "router/api/downloads.h"
 #include "router/api/json_body.h"
 
 enum { REQUEST_ID_BYTES = 129 };
@@ -34,6 +35,9 @@ struct request {
     struct prompt_request input; /* borrows from it */
     struct image_file *images;   /* kept to the end, so that any tile can be made again */
     uint32_t n_images;
+    struct picture_limits *limits; /* of each image */
+    uint32_t n_listed_read;        /* of the body's `images`, by a chat's parts */
+    struct downloads downloads;
     struct prompt prompt;
     struct given_rows given; /* `data` is NULL unless the request brought its own rows */
     struct digest salt;      /* zeros without one */
@@ -113,16 +117,21 @@ struct usage request_usage(const struct request *r);
 /* `messages` with their pictures, and what steers the template and the image processor. */
 void request_read_chat(struct request *r, const struct fields *f);
 
-/* ---- input.c ---- */
+/* ---- pictures.c: one named by an http(s) URL has no bytes until downloads.h has run ---- */
 
 /* Adds the picture of a message's part. False if the part's type is not a picture's. */
 bool request_read_image_part(struct request *r, const struct fields *part);
-/* `prompt`, as text or token ids, and the `images` of its placeholders. */
-void request_read_prompt(struct request *r, const struct fields *f);
-/* `images`, a list of data URLs. */
+/* After a chat's parts: fails if they left any of the body's `images`. */
+void request_refuse_unread_images(const struct request *r, const struct fields *f);
+/* `images`, a list of URLs. */
 void request_read_images(struct request *r, const struct fields *f);
 /* Adds a copy of an image file. */
 enum status request_add_image(struct request *r, const void *data, size_t len, struct error *err);
+
+/* ---- input.c ---- */
+
+/* `prompt`, as text or token ids, and the `images` of its placeholders. */
+void request_read_prompt(struct request *r, const struct fields *f);
 /* The ids of a JSON array, which the caller frees. They must be in the vocabulary. */
 uint32_t *request_read_ids(const struct request *r, const struct fields *f, const char *key,
                            const json_t *list);

@@ -31,7 +31,7 @@ enum status image_read_header(struct image_file file, uint64_t max_pixels,
     struct image_size size = orientation_upright_size(stored.size, stored.orientation);
     if ((uint64_t)size.width * size.height > max_pixels)
         return error_set(err, ST_TOO_LARGE,
-                         "%" PRIu32 "x%" PRIu32 " is more than the limit of %" PRIu64 " pixels",
+                         "%" PRIu32 "x%" PRIu32 " is more than --max-image-pixels (%" PRIu64 ")",
                          size.width, size.height, max_pixels);
     uint64_t turned = stored.orientation == 1 ? 0 : image_bytes(size);
     header->size = size;

@@ -19,6 +19,7 @@ static void read_settings(const struct fields *f, struct picture_settings *s) {
     family_check_tile(f, "size", "height", s->tile);
     s->split = fields_bool(f, "crop_to_patches", s->split);
     s->max_tiles = (uint32_t)fields_int(f, "max_patches", 1, MOST_TILES, s->max_tiles);
+    picture_limits_read(f, &s->limits);
 }
 
 /* The grid that enlarges the picture least, or if all would shrink it, shrinks it least. Ties go
@@ -59,11 +60,12 @@ static const struct picture_rules PICTURES = {
                  .fold = 2,
                  .split = true,
                  .max_tiles = 12},
-    .kwargs = (const char *const[]){"crop_to_patches", "max_patches", NULL},
+    .kwargs = (const char *const[]){"crop_to_patches", "max_patches", FAMILY_LIMITS, NULL},
     .tokens = (const char *const[]){IMAGE_START, IMAGE_END, TILE_END, NULL},
     .read_tower = read_tower,
     .read = read_settings,
     .tile = tile,
+    .drop_tiles = family_drop_tile,
     .spell = spell,
 };
 

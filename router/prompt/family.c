@@ -34,6 +34,10 @@ const struct family *family_find(const char *model_type, struct error *err) {
     return NULL;
 }
 
+void family_drop_tile(struct picture_settings *s, const struct tiling *t) {
+    s->max_tiles = t->columns * t->rows - 1;
+}
+
 void family_read_square_tower(const struct fields *config, const char *fold_key,
                               struct picture_settings *s) {
     struct fields vision = fields_child(config, "vision_config");

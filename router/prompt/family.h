@@ -11,12 +11,12 @@ enum { FAMILY_MARKERS = 5 };
 /* The checkpoint's image settings, under those of the command line, under those of a request. */
 struct picture_settings {
     enum resample_filter filter;
-    uint32_t tile, patch;             /* a side of each, in pixels */
-    uint32_t fold;                    /* fold x fold patches make one row */
-    bool split;                       /* false: one tile a picture */
-    uint32_t max_tiles;               /* not counting the thumbnail */
-    uint32_t longest_edge;            /* that a picture is first resized to */
-    uint32_t min_pixels, max_pixels;  /* in a resized picture */
+    uint32_t tile, patch;  /* a side of each, in pixels */
+    uint32_t fold;         /* fold x fold patches make one row */
+    bool split;            /* false: one tile a picture */
+    uint32_t max_tiles;    /* not counting the thumbnail */
+    uint32_t longest_edge; /* that a picture is first resized to */
+    struct picture_limits limits;
     uint32_t grain;                   /* a crop's sides are multiples of this many patches */
     bool numbered;                    /* a picture's index is written before it */
     uint32_t markers[FAMILY_MARKERS]; /* the ids of the tokens that frame crops */
@@ -43,6 +43,9 @@ struct picture_rules {
     /* Lays the settings that `f` holds over `s`. */
     void (*read)(const struct fields *f, struct picture_settings *s);
     struct tiling (*tile)(const struct picture_settings *s, struct image_size size);
+    /* Changes the settings that gave `t`, a grid of several tiles, toward fewer. NULL if a picture
+     * is one tile of any size, and `tile` keeps to the limits itself. */
+    void (*drop_tiles)(struct picture_settings *s, const struct tiling *t);
     /* Appends the text that replaces a picture's placeholder, with one placeholder a tile. */
     void (*spell)(const struct spelling *picture, struct buf *out);
     /* Fills in the positions of a prompt that is otherwise complete. NULL if they only count up. */
@@ -65,6 +68,16 @@ extern const struct family FAMILY_COMMAND_A, FAMILY_LLAMA, FAMILY_MINICPM_V4_6, 
 
 /* NULL on failure, with a message that lists the supported types. */
 const struct family *family_find(const char *model_type, struct error *err);
+
+/* Tiles a picture within its own limits, laid over those of the settings. Fails for a limit that
+ * the family cannot meet. In limits.c. */
+enum status family_tile(const struct picture_rules *rules, struct picture_settings s,
+                        struct picture_limits own, struct image_size size, struct tiling *out,
+                        struct error *err);
+/* For `drop_tiles`, where `tile` reads max_tiles. */
+void family_drop_tile(struct picture_settings *s, const struct tiling *t);
+/* For `kwargs`, where `read` calls picture_limits_read. */
+#define FAMILY_LIMITS "max_pixels", "max_tiles", "min_pixels"
 
 /* For `read_tower`, where the tower takes squares of one size. */
 void family_read_square_tower(const struct fields *config, const char *fold_key,

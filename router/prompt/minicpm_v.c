@@ -35,6 +35,7 @@ static void read_settings(const struct fields *f, struct picture_settings *s) {
     s->max_tiles = (uint32_t)fields_int(f, "max_slice_nums", 1, MOST_SLICES, s->max_tiles);
     s->split = fields_bool(f, "slice_mode", s->split);
     s->numbered = fields_bool(f, "use_image_id", s->numbered);
+    picture_limits_read(f, &s->limits);
 }
 
 /* How many whole `unit`s are nearest to `length`; at least one. */
@@ -89,8 +90,13 @@ static void spell(const struct spelling *picture, struct buf *out) {
                    i > 0 && i % picture->tiling->columns == 0 ? "\n" : "", picture->placeholder);
 }
 
-static const char *const KWARGS[] = {"downsample_mode", "max_slice_nums", "scale_resolution",
-                                     "slice_mode",      "use_image_id",   NULL};
+static const char *const KWARGS[] = {"downsample_mode",
+                                     "max_slice_nums",
+                                     "scale_resolution",
+                                     "slice_mode",
+                                     "use_image_id",
+                                     FAMILY_LIMITS,
+                                     NULL};
 static const char *const TOKENS[] = {"<image>",    "</image>",    "<slice>", "</slice>",
                                      "<image_id>", "</image_id>", NULL};
 
@@ -103,7 +109,8 @@ static const char *const TOKENS[] = {"<image>",    "</image>",    "<slice>", "</
                  .split = true,                                                                    \
                  .max_tiles = 9,                                                                   \
                  .numbered = true},                                                                \
-    .kwargs = KWARGS, .tokens = TOKENS, .read = read_settings, .tile = tile, .spell = spell
+    .kwargs = KWARGS, .tokens = TOKENS, .read = read_settings, .tile = tile,                       \
+    .drop_tiles = family_drop_tile, .spell = spell
 
 static const struct picture_rules PICTURES_4_6 = {SHARED_RULES, .read_tower = read_tower_4_6};
 static const struct picture_rules PICTURES_4_7 = {SHARED_RULES, .read_tower = read_tower_4_7,

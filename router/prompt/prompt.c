@@ -68,9 +68,12 @@ static enum status plan_picture(struct plan *p, uint32_t index, size_t *span_cap
     const struct picture_settings *settings = &p->settings;
     struct prompt *out = p->out;
     struct image_header header;
-    if (read_header(p, index, &header) != ST_OK)
+    struct tiling tiling;
+    struct picture_limits own =
+        p->request->limits ? p->request->limits[index] : (struct picture_limits){0};
+    if (read_header(p, index, &header) != ST_OK ||
+        family_tile(p->builder->pictures, *settings, own, header.size, &tiling, p->err) != ST_OK)
         return error_prefix(p->err, "image %" PRIu32, index + 1);
-    struct tiling tiling = p->builder->pictures->tile(settings, header.size);
     uint32_t tiles = tiling_count(&tiling);
     out->pictures[index] = (struct prompt_picture){.original = header.size,
                                                    .resized = tiling_canvas(&tiling),

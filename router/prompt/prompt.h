@@ -8,6 +8,7 @@
 
 #include "lib/checkpoint/checkpoint.h"
 #include "router/image/tiling.h"
+#include "router/prompt/limits.h"
 
 struct tokenizer;
 struct prompt_builder;
@@ -78,7 +79,8 @@ struct prompt_request {
     const uint32_t *tokens;
     size_t n_tokens;
 
-    const struct image_file *images; /* in the order of their placeholders */
+    const struct image_file *images;     /* in the order of their placeholders */
+    const struct picture_limits *limits; /* of each, over the request's; or NULL */
     uint32_t n_images;
     const json_t *mm_processor_kwargs; /* NULL, or each key is honoured or refused by name */
 

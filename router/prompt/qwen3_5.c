@@ -25,22 +25,21 @@ static void read_settings(const struct fields *f, struct picture_settings *s) {
     size_t known = !!fields_get(&size, "shortest_edge") + !!fields_get(&size, "longest_edge");
     if (json_object_size(size.object) != known)
         fields_fail(f, "size", "may hold shortest_edge and longest_edge, and nothing else");
-    read_area(&size, "shortest_edge", &s->min_pixels);
-    read_area(&size, "longest_edge", &s->max_pixels);
-    read_area(f, "min_pixels", &s->min_pixels);
-    read_area(f, "max_pixels", &s->max_pixels);
+    read_area(&size, "shortest_edge", &s->limits.min_pixels);
+    read_area(&size, "longest_edge", &s->limits.max_pixels);
+    picture_limits_read(f, &s->limits);
 }
 
 /* The order of the operations decides how they round. */
 static struct tiling tile(const struct picture_settings *s, struct image_size size) {
     double unit = s->patch * s->fold, area = (double)size.width * size.height;
     double columns = rint(size.width / unit), rows = rint(size.height / unit);
-    if (columns * rows * unit * unit > s->max_pixels) {
-        double shrink = sqrt(area / s->max_pixels);
+    if (columns * rows * unit * unit > s->limits.max_pixels) {
+        double shrink = sqrt(area / s->limits.max_pixels);
         columns = fmax(1, floor(size.width / shrink / unit));
         rows = fmax(1, floor(size.height / shrink / unit));
-    } else if (columns * rows * unit * unit < s->min_pixels) {
-        double grow = sqrt(s->min_pixels / area);
+    } else if (columns * rows * unit * unit < s->limits.min_pixels) {
+        double grow = sqrt(s->limits.min_pixels / area);
         columns = ceil(size.width * grow / unit);
         rows = ceil(size.height * grow / unit);
     }
@@ -71,10 +70,9 @@ static const struct picture_rules PICTURES = {
     .defaults = {.filter = RESAMPLE_BICUBIC,
                  .patch = 16,
                  .fold = 2,
-                 .min_pixels = 56 * 56,
-                 .max_pixels = 28 * 28 * 1280},
+                 .limits = {.min_pixels = 56 * 56, .max_pixels = 28 * 28 * 1280}},
     .max_aspect = 200,
-    .kwargs = (const char *const[]){"max_pixels", "min_pixels", "size", NULL},
+    .kwargs = (const char *const[]){FAMILY_LIMITS, "size", NULL},
     .tokens = (const char *const[]){NULL},
     .read_tower = read_tower,
     .read = read_settings,

@@ -20,6 +20,7 @@ static void read_settings(const struct fields *f, struct picture_settings *s) {
     if (size.object && (json_object_size(size.object) != 1 || !fields_get(&size, "longest_edge")))
         fields_fail(f, "size", "must hold longest_edge and nothing else");
     s->longest_edge = (uint32_t)fields_int(&size, "longest_edge", 1, LONGEST_EDGE, s->longest_edge);
+    picture_limits_read(f, &s->limits);
 }
 
 /* The short side once the long one is `edge`. The order of the operations decides how it rounds. */
@@ -52,6 +53,11 @@ static struct tiling tile(const struct picture_settings *s, struct image_size si
     return t;
 }
 
+static void drop_tiles(struct picture_settings *s, const struct tiling *t) {
+    s->longest_edge = (MAX(t->columns, t->rows) - 1) * s->tile;
+    s->split = s->longest_edge > s->tile; /* or rounding up to an even side could split it still */
+}
+
 static void spell(const struct spelling *picture, struct buf *out) {
     const struct tiling *tiling = picture->tiling;
     if (tiling->thumbnail != THUMBNAIL_NONE) {
@@ -73,11 +79,12 @@ static const struct picture_rules PICTURES = {
                  .fold = 2,
                  .split = true,
                  .longest_edge = 1456},
-    .kwargs = (const char *const[]){"do_image_splitting", "size", NULL},
+    .kwargs = (const char *const[]){"do_image_splitting", "size", FAMILY_LIMITS, NULL},
     .tokens = (const char *const[]){FENCE, NULL},
     .read_tower = read_tower,
     .read = read_settings,
     .tile = tile,
+    .drop_tiles = drop_tiles,
     .spell = spell,
 };
 

@@ -37,7 +37,7 @@ def pillows(path):
     if image.mode == "I;16":
         grey = np.asarray(image)
         image = Image.fromarray(np.where(grey == key, 255, grey >> 8).astype(np.uint8))
-    elif image.mode == "L" and key is not None:
+    elif image.mode == "L" and path.suffix == ".png" and key is not None:
         # Pillow widens samples of fewer than 8 bits, but not the transparent one.
         image.info["transparency"] = key * (255 // (2 ** path.read_bytes()[24] - 1))
     colours = image.convert("RGBA")
@@ -66,7 +66,22 @@ def test_png(mode, tmp_path):
     assert np.array_equal(ours(tmp_path / "a.png"), pillows(tmp_path / "a.png"))
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("frames", [1, 3])
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA"])
+@pytest.mark.parametrize(
+    ("name", "setting"), [("a.webp", "lossless"), ("a.webp", "exact"), ("a.gif", "interlace")]
+)
+def test_webp_and_gif(name, setting, mode, frames, tmp_path):
+    image = scene((131, 77), 0)
+    # Clear at the edges, so that an animation's first frame is smaller than its canvas.
+    image.putalpha(ImageOps.expand(scene((111, 57), 1).convert("L"), 10))
+    first, *rest = (image.convert(mode).rotate(180 * i) for i in range(frames))
+    for value in False, True:
+        first.save(tmp_path / name, save_all=True, append_images=rest, **{setting: value})
+        assert np.array_equal(ours(tmp_path / name), pillows(tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_orientation(orientation, name, tmp_path):
     exif = Image.Exif()
@@ -77,7 +92,9 @@ def test_orientation(orientation, name, tmp_path):
 
 def test_a_folder_of_files():
     folder = os.environ.get("TESSERA_TEST_IMAGES") or pytest.skip("TESSERA_TEST_IMAGES is not set")
-    paths = [path for path in Path(folder).rglob("*") if path.suffix in (".png", ".jpg")]
+    paths = [
+        path for path in Path(folder).rglob("*") if path.suffix in (".png", ".jpg", ".gif", ".webp")
+    ]
     damaged = [path for path in paths if path.name.startswith("x")]
     sound = [path for path in paths if path not in damaged]
     assert sound

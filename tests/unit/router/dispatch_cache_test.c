@@ -70,6 +70,32 @@ static void test_without_a_cache_nothing_is_shared(void **state) {
     finish(w);
 }
 
+static void test_a_tile_is_encoded_while_the_next_is_cut(void **state) {
+    (void)state;
+    struct world *w = open_world(AMPLE);
+    world_submit_wanted(w, 1, 3, 1);
+    assert_false(world_encode_tile(&w->peers[1]));
+    world_cut_tile(w, 0);
+    assert_true(world_encode_tile(&w->peers[1]));
+    expect_work(w, 0, 1);
+    finish(w);
+}
+
+static void test_a_picture_that_is_being_cut_is_waited_for(void **state) {
+    (void)state;
+    for (int cached = 0; cached <= 1; cached++) {
+        struct world *w = open_world(cached ? AMPLE : 0);
+        const struct client *first = world_submit_wanted(w, 1, 3, 1);
+        w->sibling = cached ? NULL : first;
+        const struct client *second = world_submit_wanted(w, 1, 3, 1);
+        assert_int_equal(w->n_cuts, 1);
+        world_settle(w);
+        world_expect_answer(second);
+        expect_work(w, 1, 3);
+        finish(w);
+    }
+}
+
 static void test_spans_that_the_worker_holds_cost_nothing(void **state) {
     (void)state;
     struct world *w = open_world(0);
@@ -206,6 +232,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_only_new_files_are_decoded_and_new_tiles_encoded),
         cmocka_unit_test(test_without_a_cache_nothing_is_shared),
+        cmocka_unit_test(test_a_tile_is_encoded_while_the_next_is_cut),
+        cmocka_unit_test(test_a_picture_that_is_being_cut_is_waited_for),
         cmocka_unit_test(test_spans_that_the_worker_holds_cost_nothing),
         cmocka_unit_test(test_a_waiter_outlives_the_request_that_started_its_tiles),
         cmocka_unit_test(test_a_waiter_lends_its_priority),

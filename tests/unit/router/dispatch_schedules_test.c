@@ -140,6 +140,10 @@ static void submit(struct run *r) {
 
 static void finish_cut(struct run *r) {
     uint32_t which = rng_below(&r->rng, r->w->n_cuts);
+    if (chance(r, 50)) {
+        world_cut_tile(r->w, which);
+        return;
+    }
     bool fails = r->faulty && chance(r, 3);
     r->may_be_wrong[r->w->cuts[which].client->number] |= fails;
     world_finish_cut(r->w, which, !fails);

@@ -149,6 +149,7 @@ static void on_cut(void *owner, uint32_t picture, struct cut *cut) {
     assert_true(w->n_cuts < w->config.max_cuts);
     w->cuts[w->n_cuts].client = c;
     w->cuts[w->n_cuts].picture = picture;
+    w->cuts[w->n_cuts].n_made = 0;
     w->cuts[w->n_cuts++].cut = cut;
     c->n_cuts++;
 }
@@ -177,6 +178,7 @@ struct world *world_new(struct dispatch_config config) {
     w->row_width = 4;
     w->priority = 0;
     w->conversation = 0;
+    w->sibling = NULL;
     memset(w->files, 0, sizeof w->files);
     w->open_ended = w->rows_wait = false;
     w->kind = JOB_PICTURES;
@@ -376,7 +378,7 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
                             &c->prompt,
                             .settings = &c->settings,
                             &c->report,
-                            .contents = c->contents,
+                            .contents = w->sibling ? w->sibling->contents : c->contents,
                             .open_ended = w->open_ended,
                             .encode_only = c->kind == JOB_ENCODE_ONLY};
     memset(c->asked, spec.encode_only, sizeof c->asked);
@@ -395,18 +397,29 @@ struct client *world_submit_wanted(struct world *w, uint32_t n_pictures, uint32_
     return c;
 }
 
-void world_finish_cut(struct world *w, uint32_t which, bool succeed) {
+/* Makes the cut's next tiles, up to `end`. */
+static void make_tiles(struct world *w, uint32_t which, uint32_t end, struct cut_tile *tiles) {
     const struct client *c = w->cuts[which].client;
     const struct prompt_picture *picture = &c->prompt.pictures[w->cuts[which].picture];
-    struct cut *cut = w->cuts[which].cut;
-    memmove(&w->cuts[which], &w->cuts[which + 1], (--w->n_cuts - which) * sizeof *w->cuts);
-    struct cut_tile tiles[WORLD_SPANS];
-    for (uint32_t i = 0; succeed && i < picture->n_spans; i++) {
-        tiles[i] = (struct cut_tile){{{2, 2}, xcalloc(TILE_BYTES, 1)},
-                                     digest_of(c->looks[picture->first_span + i], 0)};
-        tiles[i].image.pixels[0] = (uint8_t)c->number;
-        tiles[i].image.pixels[1] = (uint8_t)(picture->first_span + i);
+    for (uint32_t *i = &w->cuts[which].n_made; *i < MIN(end, picture->n_spans); ++*i) {
+        tiles[*i] = (struct cut_tile){{{2, 2}, xcalloc(TILE_BYTES, 1)},
+                                      digest_of(c->looks[picture->first_span + *i], 0)};
+        tiles[*i].image.pixels[0] = (uint8_t)c->number;
+        tiles[*i].image.pixels[1] = (uint8_t)(picture->first_span + *i);
     }
+}
+
+void world_cut_tile(struct world *w, uint32_t which) {
+    struct cut_tile tiles[WORLD_SPANS];
+    make_tiles(w, which, w->cuts[which].n_made + 1, tiles);
+    dispatch_cut_part(w->dispatch, w->cuts[which].cut, tiles, w->cuts[which].n_made, w->now);
+}
+
+void world_finish_cut(struct world *w, uint32_t which, bool succeed) {
+    struct cut *cut = w->cuts[which].cut;
+    struct cut_tile tiles[WORLD_SPANS];
+    make_tiles(w, which, succeed ? WORLD_SPANS : 0, tiles);
+    memmove(&w->cuts[which], &w->cuts[which + 1], (--w->n_cuts - which) * sizeof *w->cuts);
     dispatch_cut_done(w->dispatch, cut, succeed ? tiles : NULL,
                       &(struct error){ST_INVALID, "cut short"}, w->now);
 }

@@ -84,15 +84,16 @@ struct world {
     /* Likewise: each picture's file, or 0 for one like no other. Files differ only in their first
      * tile, and the rest repeat after three. */
     uint32_t files[WORLD_PICTURES];
-    uint64_t conversation; /* likewise */
-    bool open_ended;       /* likewise */
-    bool rows_wait;        /* for dispatch_send_rows, rather than going out after each message */
+    uint64_t conversation;        /* likewise */
+    bool open_ended;              /* likewise */
+    const struct client *sibling; /* likewise: a branch of the same request, or NULL */
+    bool rows_wait; /* for dispatch_send_rows, rather than going out after each message */
     uint32_t n_clients, n_peers, n_cuts;
     struct client clients[WORLD_CLIENTS];
     struct peer peers[WORLD_PEERS];
     struct {
         struct client *client;
-        uint32_t picture;
+        uint32_t picture, n_made;
         struct cut *cut;
     } cuts[WORLD_CLIENTS * WORLD_SPANS];
 };
@@ -126,6 +127,8 @@ struct client *world_submit(struct world *w, uint32_t n_pictures, uint32_t tiles
 /* The same, and its worker asks for every span. */
 struct client *world_submit_wanted(struct world *w, uint32_t n_pictures, uint32_t tiles_each,
                                    uint32_t max_tokens);
+/* Hands over one more tile, and leaves the cut open. */
+void world_cut_tile(struct world *w, uint32_t which);
 void world_finish_cut(struct world *w, uint32_t which, bool succeed);
 void world_finish_cuts(struct world *w);
 /* Each returns false if there was nothing to do. */

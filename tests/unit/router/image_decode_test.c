@@ -8,6 +8,7 @@
 #include <cmocka.h>
 
 #include <png.h>
+#include <webp/encode.h>
 
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
@@ -102,7 +103,70 @@ static void exif_is_read_in_both_byte_orders(void **state) {
                   1, 2, (uint8_t[]){128, 128, 128, 128, 128, 128});
 }
 
-static void make_noisy_files(struct buf files[3]) {
+static void as_stored_nothing_is_turned_blended_or_scaled(void **state) {
+    (void)state;
+    const uint8_t exif[] = "MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0";
+    struct image_size size = {2, 1};
+    struct buf files[] = {make_png(size, PNG_FORMAT_GA, (uint8_t[]){9, 0, 255, 7}),
+                          make_png(size, PNG_FORMAT_LINEAR_Y, (uint16_t[]){9, 0x100}),
+                          make_jpeg(size, 1, (uint8_t[]){9, 255}, false,
+                                    (struct image_file){exif, sizeof exif, false})};
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        struct image_file file = as_file(files[i]);
+        struct image image;
+        file.as_stored = true;
+        assert_int_equal(image_decode(file, &image, &(struct error){0}), ST_OK);
+        assert_memory_equal(&image.size, &size, sizeof size);
+        assert_memory_equal(image.pixels, "\t\t\t\xff\xff\xff", 6);
+        free(image.pixels);
+        buf_free(&files[i]);
+    }
+}
+
+/* A screen of 1x1 with two colours, and a frame of 2x1 at (1, 0) in which colour 1 is clear. */
+static struct buf make_gif(void) {
+    static const char bytes[] = "GIF89a\1\0\1\0\x80\0\0abcdef!\xf9\4\1\0\0\1\0"
+                                ",\1\0\0\0\2\0\1\0\0\2\2\x44\x0a\0;";
+    struct buf file = {0};
+    buf_append(&file, bytes, sizeof bytes - 1);
+    return file;
+}
+
+static struct buf make_webp(struct image_size size, const uint8_t *rgb, bool lossless) {
+    int width = (int)size.width, height = (int)size.height;
+    uint8_t *bytes;
+    size_t len = lossless ? WebPEncodeLosslessRGB(rgb, width, height, width * 3, &bytes)
+                          : WebPEncodeRGB(rgb, width, height, width * 3, 50, &bytes);
+    struct buf file = {0};
+    buf_append(&file, bytes, len);
+    WebPFree(bytes);
+    return file;
+}
+
+/* One frame of 1x1, at (2, 0) on a clear canvas of 3x1. */
+static struct buf make_animation(void) {
+    static const char head[] = "RIFF\0\0\0\0WEBPVP8X\12\0\0\0\x12\0\0\0\2\0\0\0\0\0"
+                               "ANMF\0\0\0\0\1\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+    struct buf file = {0}, frame = make_webp((struct image_size){1, 1}, (uint8_t[]){1, 2, 3}, true);
+    buf_append(&file, head, sizeof head - 1);
+    buf_append(&file, frame.data + 12, frame.len - 12);
+    file.data[4] = (char)(file.len - 8);
+    file.data[34] = (char)(file.len - 38);
+    buf_free(&frame);
+    return file;
+}
+
+static void a_first_frame_lies_on_its_canvas(void **state) {
+    (void)state;
+    expect_pixels(make_gif(), 3, 1,
+                  (const uint8_t *)"\xff\xff\xff"
+                                   "abc\xff\xff\xff");
+    expect_pixels(make_animation(), 3, 1, (const uint8_t *)"\xff\xff\xff\xff\xff\xff\1\2\3");
+}
+
+enum { N_FILES = 7 };
+
+static void make_noisy_files(struct buf files[N_FILES]) {
     struct image_size size = {19, 17};
     uint8_t noise[19 * 17 * 3];
     for (size_t i = 0; i < sizeof noise; i++)
@@ -110,17 +174,21 @@ static void make_noisy_files(struct buf files[3]) {
     files[0] = make_png(size, PNG_FORMAT_RGB, noise);
     files[1] = make_jpeg(size, 3, noise, false, (struct image_file){.data = noise, .len = 20});
     files[2] = make_jpeg(size, 3, noise, true, NO_EXIF);
+    files[3] = make_webp(size, noise, false);
+    files[4] = make_webp(size, noise, true);
+    files[5] = make_animation();
+    files[6] = make_gif();
 }
 
 static void a_file_cut_anywhere_is_refused(void **state) {
     (void)state;
-    struct buf files[3];
+    struct buf files[N_FILES];
     make_noisy_files(files);
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         struct error err = {0};
         assert_int_equal(try_decode(files[i].data, files[i].len, &err), ST_OK);
-        /* A JPEG's last two bytes only mark its end. */
-        for (size_t len = 8; len < files[i].len - 2; len++) {
+        /* A JPEG's or a GIF's last two bytes only mark its end. */
+        for (size_t len = 12; len < files[i].len - 2; len++) {
             assert_int_equal(try_decode(files[i].data, len, &err), ST_INVALID);
             assert_non_null(strstr(err.text, "truncated"));
         }
@@ -130,7 +198,7 @@ static void a_file_cut_anywhere_is_refused(void **state) {
 
 static void a_damaged_file_is_decoded_or_refused(void **state) {
     (void)state;
-    struct buf files[3];
+    struct buf files[N_FILES];
     make_noisy_files(files);
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         for (size_t at = 0; at < files[i].len; at++) {
@@ -171,7 +239,7 @@ static void limits_and_other_formats_are_named(void **state) {
     struct buf file = make_png((struct image_size){30, 20}, PNG_FORMAT_GRAY, NULL);
     assert_int_equal(image_read_header(as_file(file), 600, &header, &err), ST_OK);
     assert_int_equal(image_read_header(as_file(file), 599, &header, &err), ST_TOO_LARGE);
-    assert_string_equal(err.text, "30x20 is more than the limit of 599 pixels");
+    assert_string_equal(err.text, "30x20 is more than --max-image-pixels (599)");
     buf_free(&file);
     assert_int_equal(try_decode("%PDF-1.7", 8, &err), ST_INVALID);
     assert_string_equal(err.text, "PDF is not supported; send PNG, JPEG, WebP or GIF");
@@ -186,6 +254,8 @@ int main(void) {
         cmocka_unit_test(jpeg_samples_become_rgb),
         cmocka_unit_test(every_orientation_comes_out_upright),
         cmocka_unit_test(exif_is_read_in_both_byte_orders),
+        cmocka_unit_test(as_stored_nothing_is_turned_blended_or_scaled),
+        cmocka_unit_test(a_first_frame_lies_on_its_canvas),
         cmocka_unit_test(a_file_cut_anywhere_is_refused),
         cmocka_unit_test(a_damaged_file_is_decoded_or_refused),
         cmocka_unit_test(a_jpeg_of_endless_scans_is_refused),

@@ -292,8 +292,8 @@ static void a_request_overrides_the_flags(void **state) {
     expect_refusal(t, ST_INVALID, "chat_template_kwargs.messages");
     t.processor_kwargs = "{\"max_patches\":0}";
     expect_refusal(t, ST_INVALID, "mm_processor_kwargs.max_patches must be");
-    t.processor_kwargs = "{\"max_pixels\":5}";
-    expect_refusal(t, ST_INVALID, "mm_processor_kwargs.max_pixels is not supported");
+    t.processor_kwargs = "{\"do_resize\":false}";
+    expect_refusal(t, ST_INVALID, "mm_processor_kwargs.do_resize is not supported");
 }
 
 static void length_is_refused_where_it_runs_out(void **state) {
