@@ -76,9 +76,8 @@ static void add_update(const struct transfer *p, struct floats values) {
                     expert * u->cols.expert_step + j * u->cols.rank_step +
                         p->first_col * u->cols.step,
                     u->cols.step, p->to.cols);
-    for (size_t c = 0; c < values.stride; c += PANEL)
-        matmul_panel((struct floats){values.data + c, values.stride}, (struct floats){left, rank},
-                     p->to.rows, (struct floats){right + c, values.stride}, u->rank, true);
+    matmul_panels(values, (struct floats){left, rank}, p->to.rows,
+                  (struct floats){right, values.stride}, values.stride, u->rank, true);
     free(left);
     free(right);
 }

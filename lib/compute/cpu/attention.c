@@ -19,7 +19,7 @@ struct block {
     const struct attention_op *op;
     struct attention_seq seq;
     uint32_t kv_head, first, n; /* query i of the sequence is token i / group, head i % group */
-    uint32_t width;             /* the head size, rounded up to whole panels */
+    uint32_t width;             /* the head size, rounded up to half panels */
     uint32_t first_key;         /* pages before it may have been given back */
     enum summation summation;
     struct key_range visible[QUERIES];
@@ -94,9 +94,8 @@ INLINE void attend_to(struct block *b, uint32_t first_key, uint32_t n) {
         for (uint32_t c = 0; c < b->width; c += LANES)
             store8(b->values + (size_t)j * b->width + c, c < dim ? load8(value + c) : splat(0));
     }
-    for (uint32_t c = 0; c < b->width; c += PANEL)
-        matmul_panel((struct floats){b->out + c, b->width}, (struct floats){b->scores[0], KEYS},
-                     b->n, (struct floats){b->values + c, b->width}, n, true);
+    matmul_panels((struct floats){b->out, b->width}, (struct floats){b->scores[0], KEYS}, b->n,
+                  (struct floats){b->values, b->width}, b->width, n, true);
 }
 
 static uint32_t blocks_per_head(const struct attention_op *op) {
@@ -115,7 +114,7 @@ VECTORISED static void attention_task(const void *context, uint32_t index) {
     if (b.first >= b.seq.q_len * group_size(op))
         return;
     b.n = MIN(b.seq.q_len * group_size(op) - b.first, (uint32_t)QUERIES);
-    b.width = ROUND_UP(dim, PANEL);
+    b.width = ROUND_UP(dim, HALF_PANEL);
     b.summation = matmul_summation(attending->dev, b.n);
 
     float scale = 1 / sqrtf((float)dim);

@@ -1,5 +1,5 @@
-/* A task is one panel of weight rows against one block of input rows. A gated panel holds eight
- * gate rows and their eight up rows, so the activation needs no second pass. */
+/* A task is one panel of weight rows against one block of input rows. A gated panel is half
+ * gate rows and half their up rows, so the activation needs no second pass. */
 #include <math.h>
 
 #include "lib/base/macros.h"
@@ -12,16 +12,17 @@ enum { BLOCK_ROWS = 192 };
 struct product {
     const struct device *dev;
     const struct linear_op *op;
+    uint32_t block_rows;
 };
 
 static uint32_t panel_outputs(const struct linear_op *op) {
-    return activation_is_gated(op->act) ? LANES : PANEL;
+    return activation_is_gated(op->act) ? HALF_PANEL : PANEL;
 }
 
 /* The row of w behind a panel's column. Past the edge it repeats the last, and is not stored. */
 static uint32_t weight_row(const struct linear_op *op, uint32_t first, uint32_t column) {
     uint32_t row = MIN(first + column % panel_outputs(op), op->y.cols - 1);
-    bool second_half = op->act == (column < LANES ? ACT_SWIGLU_GATE_LAST : ACT_SWIGLU);
+    bool second_half = op->act == (column < HALF_PANEL ? ACT_SWIGLU_GATE_LAST : ACT_SWIGLU);
     return second_half ? op->y.cols + row : row;
 }
 
@@ -32,16 +33,18 @@ INLINE f32x8 gelu_tanh(f32x8 x) {
 INLINE void finish_row(const struct linear_op *op, float *sums, const float *bias, float *y,
                        uint32_t n) {
     float scale = op->scale != 0 ? op->scale : 1;
-    f32x8 low = load8(sums) * scale + load8(bias);
-    f32x8 high = load8(sums + LANES) * scale + load8(bias + LANES);
-    if (activation_is_gated(op->act)) {
-        low = gate8(low, low) * high;
-    } else if (op->act == ACT_GELU_TANH) {
-        low = gelu_tanh(low);
-        high = gelu_tanh(high);
+    for (size_t j = 0; j < HALF_PANEL; j += LANES) {
+        f32x8 low = load8(sums + j) * scale + load8(bias + j);
+        f32x8 high = load8(sums + HALF_PANEL + j) * scale + load8(bias + HALF_PANEL + j);
+        if (activation_is_gated(op->act)) {
+            low = gate8(low, low) * high;
+        } else if (op->act == ACT_GELU_TANH) {
+            low = gelu_tanh(low);
+            high = gelu_tanh(high);
+        }
+        store8(sums + j, low);
+        store8(sums + HALF_PANEL + j, high);
     }
-    store8(sums, low);
-    store8(sums + LANES, high);
     for (uint32_t j = 0; op->act == ACT_GELU && j < n; j++)
         sums[j] *= 0.5F * erfcf(-sums[j] * (float)M_SQRT1_2);
     for (uint32_t j = 0; j < n; j++)
@@ -52,10 +55,12 @@ VECTORISED static void linear_task(const void *context, uint32_t index) {
     const struct product *product = context;
     const struct linear_op *op = product->op;
     uint32_t outputs = panel_outputs(op), panels = CEIL_DIV(op->y.cols, outputs);
-    uint32_t col = index % panels * outputs, row = index / panels * BLOCK_ROWS;
-    uint32_t m = MIN(op->y.rows - row, (uint32_t)BLOCK_ROWS);
+    uint32_t col = index % panels * outputs, row = index / panels * product->block_rows;
+    uint32_t m = MIN(op->y.rows - row, product->block_rows);
 
-    struct panel_rows w = {.type = op->w.type, .blocks = op->w.scale_stride > 0};
+    struct panel_rows w = {.type = op->w.type,
+                           .blocks = op->w.scale_stride > 0,
+                           .row_bytes = op->w.stride * dtype_size(op->w.type)};
     float bias[PANEL];
     for (uint32_t j = 0; j < PANEL; j++) {
         uint32_t r = weight_row(op, col, j);
@@ -73,7 +78,10 @@ VECTORISED static void linear_task(const void *context, uint32_t index) {
 }
 
 void cpu_linear(struct device *d, const struct linear_op *op) {
-    uint32_t tasks = CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(op->y.rows, BLOCK_ROWS);
-    team_run(cpu_team(d), linear_task, &(struct product){d, op}, tasks,
+    if (!op->y.rows)
+        return;
+    uint32_t block_rows = CEIL_DIV(op->y.rows, CEIL_DIV(op->y.rows, BLOCK_ROWS));
+    uint32_t tasks = CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(op->y.rows, block_rows);
+    team_run(cpu_team(d), linear_task, &(struct product){d, op, block_rows}, tasks,
              (uint64_t)op->y.rows * op->w.rows * op->x.cols);
 }

@@ -7,45 +7,80 @@ enum {
     TILE_ROWS = 6, /* 12 accumulators, two panel vectors and a broadcast: AVX2's registers */
     DOT_ROWS = 3,  /* likewise, against DOT_COLS rows of w */
     DOT_COLS = 4,
-    PACK_FROM = 12,    /* with fewer rows of x, transposing w costs more than it saves */
-    PACK_DEPTH = 1024, /* a packed panel stays in the second-level cache */
+    WIDE_TILE_ROWS = 8, /* more would crowd one set of the cache when x's rows are pages apart */
+    PACK_FROM = 12,     /* with fewer rows of x, transposing w costs more than it saves */
+    PACK_DEPTH = 256,   /* a packed panel stays in the first-level cache */
+    LINE_BYTES = 64,
 };
 
 static inline struct floats offset(struct floats f, size_t row, size_t col) {
     return (struct floats){f.data + row * f.stride + col, f.stride};
 }
 
-INLINE void panel_tile(struct floats out, struct floats x, const int m, struct floats panel,
-                       uint32_t k, bool accumulate) {
-    f32x8 low[TILE_ROWS], high[TILE_ROWS];
-    for (int i = 0; i < m; i++) {
-        low[i] = accumulate ? load8(out.data + i * out.stride) : splat(0);
-        high[i] = accumulate ? load8(out.data + i * out.stride + LANES) : splat(0);
+/* Defines the product for two vectors' worth of columns, in tiles of `most` rows and then fewer. */
+#define DEFINE_COLUMNS(name, vector, most)                                                         \
+    INLINE void name##_tile(struct floats out, struct floats x, const int m, struct floats panel,  \
+                            uint32_t k, bool accumulate) {                                         \
+        const size_t lanes = sizeof(vector) / sizeof(float);                                       \
+        vector low[most], high[most];                                                              \
+        for (int i = 0; i < m; i++) {                                                              \
+            low[i] = high[i] = (vector){0};                                                        \
+            if (accumulate) {                                                                      \
+                low[i] = *(vector##_anywhere *)(out.data + i * out.stride);                        \
+                high[i] = *(vector##_anywhere *)(out.data + i * out.stride + lanes);               \
+            }                                                                                      \
+        }                                                                                          \
+        _Pragma("GCC unroll 2") for (size_t p = 0; p < k; p++) {                                   \
+            vector a = *(vector##_anywhere *)(panel.data + p * panel.stride);                      \
+            vector b = *(vector##_anywhere *)(panel.data + p * panel.stride + lanes);              \
+            for (int i = 0; i < m; i++) {                                                          \
+                low[i] += a * x.data[i * x.stride + p];                                            \
+                high[i] += b * x.data[i * x.stride + p];                                           \
+            }                                                                                      \
+        }                                                                                          \
+        for (int i = 0; i < m; i++) {                                                              \
+            *(vector##_anywhere *)(out.data + i * out.stride) = low[i];                            \
+            *(vector##_anywhere *)(out.data + i * out.stride + lanes) = high[i];                   \
+        }                                                                                          \
+    }                                                                                              \
+    INLINE void name(struct floats out, struct floats x, uint32_t m, struct floats panel,          \
+                     uint32_t k, bool accumulate) {                                                \
+        uint32_t i = 0;                                                                            \
+        for (; i + (most) <= m; i += (most))                                                       \
+            name##_tile(offset(out, i, 0), offset(x, i, 0), most, panel, k, accumulate);           \
+        for (; i + 3 <= m; i += 3)                                                                 \
+            name##_tile(offset(out, i, 0), offset(x, i, 0), 3, panel, k, accumulate);              \
+        for (; i < m; i++)                                                                         \
+            name##_tile(offset(out, i, 0), offset(x, i, 0), 1, panel, k, accumulate);              \
     }
-    for (size_t p = 0; p < k; p++) {
-        f32x8 a = load8(panel.data + p * panel.stride);
-        f32x8 b = load8(panel.data + p * panel.stride + LANES);
-        for (int i = 0; i < m; i++) {
-            float value = x.data[i * x.stride + p];
-            low[i] += a * value;
-            high[i] += b * value;
-        }
-    }
-    for (int i = 0; i < m; i++) {
-        store8(out.data + i * out.stride, low[i]);
-        store8(out.data + i * out.stride + LANES, high[i]);
-    }
+
+DEFINE_COLUMNS(sixteen_columns, f32x8, TILE_ROWS)
+DEFINE_COLUMNS(thirty_two_columns, f32x16, WIDE_TILE_ROWS)
+
+VECTORISED static void half_panel(struct floats out, struct floats x, uint32_t m,
+                                  struct floats panel, uint32_t k, bool accumulate) {
+    sixteen_columns(out, x, m, panel, k, accumulate);
 }
 
-VECTORISED void matmul_panel(struct floats out, struct floats x, uint32_t m, struct floats panel,
+WIDE static void whole_panel(struct floats out, struct floats x, uint32_t m, struct floats panel,
                              uint32_t k, bool accumulate) {
-    uint32_t i = 0;
-    for (; i + TILE_ROWS <= m; i += TILE_ROWS)
-        panel_tile(offset(out, i, 0), offset(x, i, 0), TILE_ROWS, panel, k, accumulate);
-    for (; i + 3 <= m; i += 3)
-        panel_tile(offset(out, i, 0), offset(x, i, 0), 3, panel, k, accumulate);
-    for (; i < m; i++)
-        panel_tile(offset(out, i, 0), offset(x, i, 0), 1, panel, k, accumulate);
+    thirty_two_columns(out, x, m, panel, k, accumulate);
+}
+
+void matmul_panels(struct floats out, struct floats x, uint32_t m, struct floats panels, size_t n,
+                   uint32_t k, bool accumulate) {
+    size_t j = 0;
+    for (; has_wide_vectors() && j + PANEL <= n; j += PANEL)
+        whole_panel(offset(out, 0, j), x, m, offset(panels, 0, j), k, accumulate);
+    for (; j < n; j += HALF_PANEL)
+        half_panel(offset(out, 0, j), x, m, offset(panels, 0, j), k, accumulate);
+}
+
+/* The processor's own prefetching loses its way among several short rows, so they are asked for in
+ * order, one group ahead. The address need not be valid. */
+INLINE void prefetch(const void *row, size_t bytes_on) {
+    __builtin_prefetch((const void *)((uintptr_t)row + bytes_on), 0,
+                       2); // NOLINT(performance-no-int-to-ptr)
 }
 
 INLINE f32x8 load_weights(const struct panel_rows *w, const enum dtype type, size_t row,
@@ -60,12 +95,14 @@ INLINE f32x8 load_weights(const struct panel_rows *w, const enum dtype type, siz
 INLINE void dot_tile(struct floats out, struct floats x, const int m, const struct panel_rows *w,
                      const enum dtype type, size_t first, uint32_t k) {
     f32x8 sums[DOT_ROWS][DOT_COLS] = {{{0}}};
-    for (size_t p = 0; p < k; p += LANES)
+    for (size_t p = 0; p < k; p += LANES) {
+        prefetch(w->data[first], DOT_COLS * (w->row_bytes + p * dtype_size(type)));
         for (int j = 0; j < DOT_COLS; j++) {
             f32x8 weights = load_weights(w, type, first + j, p);
             for (int i = 0; i < m; i++)
                 sums[i][j] += weights * load8(x.data + i * x.stride + p);
         }
+    }
     for (int i = 0; i < m; i++)
         for (int j = 0; j < DOT_COLS; j++)
             out.data[i * out.stride + first + j] = sum8(sums[i][j]);
@@ -82,16 +119,23 @@ INLINE void dot_rows(struct floats out, struct floats x, uint32_t m, const struc
     }
 }
 
-/* Three rounds of interleaving rows i and i + 4 transpose an 8 x 8 block. */
+/* Interleaves within halves twice, which is cheap, and then exchanges the halves. */
 INLINE void transpose8(f32x8 v[LANES]) {
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < 2; round++) {
         f32x8 next[LANES];
         for (size_t i = 0; i < 4; i++) {
-            next[2 * i] = __builtin_shufflevector(v[i], v[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
-            next[2 * i + 1] = __builtin_shufflevector(v[i], v[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+            size_t from = i / 2 * 4 + i % 2;
+            next[2 * i] = __builtin_shufflevector(v[from], v[from + 2], 0, 8, 1, 9, 4, 12, 5, 13);
+            next[2 * i + 1] =
+                __builtin_shufflevector(v[from], v[from + 2], 2, 10, 3, 11, 6, 14, 7, 15);
         }
         for (int i = 0; i < LANES; i++)
             v[i] = next[i];
+    }
+    for (size_t i = 0; i < 4; i++) {
+        f32x8 low = v[i], high = v[i + 4];
+        v[i] = __builtin_shufflevector(low, high, 0, 1, 2, 3, 8, 9, 10, 11);
+        v[i + 4] = __builtin_shufflevector(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
     }
 }
 
@@ -100,6 +144,8 @@ INLINE void pack(float *panel, const struct panel_rows *w, const enum dtype type
     for (size_t j = 0; j < PANEL; j += LANES)
         for (size_t p = 0; p < depth; p += LANES) {
             f32x8 block[LANES];
+            for (size_t i = 0; p * dtype_size(type) % LINE_BYTES == 0 && i < LANES; i++)
+                prefetch(w->data[j + i], (first + p + PACK_DEPTH) * dtype_size(type));
             for (size_t i = 0; i < LANES; i++)
                 block[i] = load_weights(w, type, j + i, first + p);
             transpose8(block);
@@ -114,7 +160,8 @@ INLINE void packed_rows(struct floats out, struct floats x, uint32_t m, const st
     for (uint32_t first = 0; first < k; first += PACK_DEPTH) {
         uint32_t depth = MIN(k - first, (uint32_t)PACK_DEPTH);
         pack(panel, w, type, first, depth);
-        matmul_panel(out, offset(x, 0, first), m, (struct floats){panel, PANEL}, depth, first > 0);
+        matmul_panels(out, offset(x, 0, first), m, (struct floats){panel, PANEL}, PANEL, depth,
+                      first > 0);
     }
 }
 

@@ -6,7 +6,7 @@
 
 #include "lib/compute/ops.h"
 
-enum { PANEL = 16 };
+enum { PANEL = 32, HALF_PANEL = 16 };
 
 struct floats {
     float *data;
@@ -16,7 +16,8 @@ struct floats {
 /* Rows of a matrix, which may lie anywhere. */
 struct panel_rows {
     enum dtype type;
-    bool blocks; /* FP8 has a scale for each SCALE_BLOCK values, and not one a row */
+    bool blocks;      /* FP8 has a scale for each SCALE_BLOCK values, and not one a row */
+    size_t row_bytes; /* a hint: from one row to the next, if they mostly follow each other */
     const void *data[PANEL];
     const float *scales[PANEL];
 };
@@ -29,6 +30,7 @@ enum summation matmul_summation(const struct device *d, uint32_t m);
 /* out[i][j] = x[i] . w[j] over k values, for m rows of x. */
 void matmul_rows(struct floats out, struct floats x, uint32_t m, const struct panel_rows *w,
                  uint32_t k, enum summation how);
-/* out[i][j] (+)= the sum over p < k of x[i][p] * panel[p][j]. */
-void matmul_panel(struct floats out, struct floats x, uint32_t m, struct floats panel, uint32_t k,
-                  bool accumulate);
+/* out[i][j] (+)= the sum over p < k of x[i][p] * panels[p][j], for j < n, a multiple of HALF_PANEL.
+ */
+void matmul_panels(struct floats out, struct floats x, uint32_t m, struct floats panels, size_t n,
+                   uint32_t k, bool accumulate);

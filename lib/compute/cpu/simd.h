@@ -11,11 +11,22 @@
 #else
 #define VECTORISED
 #endif
+/* A WIDE function works on sixteen floats at a time, and is called only if has_wide_vectors. */
+#ifdef __x86_64__
+#define WIDE __attribute__((target("avx512f")))
+#define has_wide_vectors() __builtin_cpu_supports("avx512f")
+#else
+#define WIDE
+#define has_wide_vectors() 0
+#endif
 #define INLINE static inline __attribute__((always_inline))
 
 enum { LANES = 8 };
 
 typedef float f32x8 __attribute__((vector_size(32)));
+typedef float f32x16 __attribute__((vector_size(64)));
+typedef f32x8 f32x8_anywhere __attribute__((aligned(4), may_alias));
+typedef f32x16 f32x16_anywhere __attribute__((aligned(4), may_alias));
 typedef int32_t i32x8 __attribute__((vector_size(32)));
 typedef uint32_t u32x8 __attribute__((vector_size(32)));
 
