@@ -87,7 +87,7 @@ static enum status make_room(struct transfer *t, size_t len) {
     curl_off_t promised = 0;
     curl_easy_getinfo(t->easy, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &promised);
     t->fetching->bytes += len;
-    uint64_t in_flight = *rules->bytes_in_flight += len;
+    uint64_t in_flight = atomic_fetch_add(rules->bytes_in_flight, len) + len;
     if (MAX((uint64_t)MAX(promised, 0), t->download->file.len + len) > rules->max_file_bytes)
         return error_set(&t->error, ST_TOO_LARGE,
                          "the file is larger than --max-image-bytes (%" PRIu64 ")",

@@ -83,7 +83,7 @@ static bool axis_init(struct axis *axis, uint32_t from, uint32_t to, const struc
         return true;
     axis->pitch = axis_pitch(from, to, filter->radius);
     size_t n = axis->pitch * to;
-    axis->reach = malloc(to * sizeof *axis->reach);
+    axis->reach = calloc(to, sizeof *axis->reach);
     axis->weights = malloc(n * sizeof *axis->weights);
     double *exact = calloc(n, sizeof *exact);
     bool ok = axis->reach && axis->weights && exact;

@@ -103,12 +103,13 @@ static const char *refuse_other_ports(const struct sockaddr *address) {
 
 static enum status fetch_from(struct site *site, uint64_t already, struct error *err) {
     atomic_uint_fast64_t in_flight = already;
+    atomic_bool abandoned = false;
     struct fetch_rules rules = {.refusal = refuse_other_ports,
                                 .max_redirects = 1,
                                 .max_file_bytes = 4,
                                 .max_total_bytes = 4,
                                 .deadline_ns = UINT64_MAX,
-                                .abandoned = &(atomic_bool){false},
+                                .abandoned = &abandoned,
                                 .bytes_in_flight = &in_flight,
                                 .max_bytes_in_flight = 10};
     struct download d = {.url = xasprintf("http://127.0.0.1:%d", ntohs(site->port)), .label = "it"};
