@@ -50,8 +50,9 @@ struct request {
     uint32_t n_choices;
     struct constraint constraint; /* borrows from the JSON */
     struct buf grammar;
-    json_t *tools;      /* that may be called, kept to type their arguments; or NULL */
-    uint64_t call_name; /* random, for the ids of calls */
+    const char *reasoning_off_field; /* if the client turned reasoning off */
+    json_t *tools;                   /* that may be called, kept to type their arguments; or NULL */
+    uint64_t call_name;              /* random, for the ids of calls */
 
     struct branch *branches;
     size_t branches_capacity;

@@ -51,9 +51,18 @@ static void read_effort(struct wish *wish, const struct fields *f, const char *k
         fields_fail(f, key, "must be none, minimal, low, medium, high, xhigh or max");
 }
 
+static struct fields read_switch_or_object(struct wish *wish, const struct fields *f,
+                                           const char *key) {
+    if (!json_is_boolean(fields_get(f, key)))
+        return fields_child(f, key);
+    read_switch(wish, f, key);
+    return (struct fields){.err = f->err};
+}
+
 /* OpenRouter's `reasoning`, and the `thinking` of DeepSeek and Anthropic. */
 static void read_other_apis(struct request *r, struct wish *wish, const struct fields *f) {
-    struct fields reasoning = fields_child(f, "reasoning"), thinking = fields_child(f, "thinking");
+    struct fields reasoning = read_switch_or_object(wish, f, "reasoning");
+    struct fields thinking = read_switch_or_object(wish, f, "thinking");
     read_effort(wish, &reasoning, "effort");
     read_switch(wish, &reasoning, "enabled");
     r->hide_reasoning |= fields_bool(&reasoning, "exclude", false);
@@ -84,6 +93,7 @@ void conversation_read_reasoning(struct request *r, const struct fields *f) {
     read_switch(&wish, &kwargs, "enable_thinking");
     read_switch(&wish, &kwargs, "thinking");
     read_switch(&wish, &kwargs, "reasoning");
+    r->reasoning_off_field = wish.on ? NULL : wish.key;
     if (wish.key)
         conversation_offer(r, f, name, json_boolean(wish.on));
     else /* a null must not hide the default */
@@ -139,6 +149,10 @@ enum status request_shape_message(struct request *r, struct error *err) {
     struct constraint *c = &r->constraint;
     struct answer_frame frame = chat_format_frame(builder);
     c->in_reasoning = chat_format_in_reasoning(builder, r->prompt.tokens, r->prompt.n_tokens);
+    if (c->in_reasoning && r->reasoning_off_field && r->input.chat.add_generation_prompt)
+        return error_set(err, ST_INVALID,
+                         "%s turns reasoning off, but this chat template always begins with it",
+                         r->reasoning_off_field);
     TRY(check_enforceable(r, &frame, err));
     /* Under tool_choice "none" the model sees the tools, but cannot begin a call. */
     if (r->input.chat.tools && !c->tools && frame.call_start >= 0)

@@ -62,6 +62,7 @@ def test_reasoning_is_split_from_content(model):
         ({"chat_template_kwargs": {"reasoning_effort": "none"}}, False),
         ({"enable_thinking": False}, False),
         ({"reasoning": {"effort": "none"}}, False),
+        ({"reasoning": False}, False),
         ({"thinking": {"type": "disabled"}}, False),
     ],
 )
@@ -78,6 +79,13 @@ def test_a_request_overrides_the_operators_default(model):
         assert quiet.prompt(messages=[QUESTION]) == off
         on = model.prompt(messages=[QUESTION])
         assert quiet.prompt(messages=[QUESTION], reasoning_effort="high") == on != off
+
+
+def test_a_template_that_cannot_be_switched(tmp_path):
+    (tmp_path / "always").write_text("{{ messages[0].content }}<think>")
+    with Scripted("tags", "--chat-template", tmp_path / "always") as model:
+        reply = model.client.post(CHAT, {"messages": [QUESTION], "reasoning_effort": "none"})
+        assert_refused(reply, 400, "reasoning_effort turns reasoning off, but")
 
 
 def test_parallel_calls_are_typed_by_their_schemas(model):
