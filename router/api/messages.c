@@ -207,7 +207,7 @@ void request_read_chat(struct request *r, const struct fields *f) {
     conversation_read_reasoning(r, f);
     conversation_read_format(r, f);
     read_messages(r, f, messages);
-    refuse_images_key(f);
+    request_refuse_unread_images(r, f);
 
     chat->continue_final_message = fields_bool(f, "continue_final_message", false);
     chat->add_generation_prompt =
