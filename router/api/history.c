@@ -123,7 +123,8 @@ size_t *conversation_read_history(struct request *r, const struct fields *f) {
         results[n_results++] = (struct result){read_result(&h, &message), i};
         if (conversation_has_role(json_array_get(messages, i + 1), "tool"))
             continue;
-        if (syntax == CALL_SYNTAX_XML)
+        /* Pictures listed beside the messages belong to their parts in the order sent. */
+        if (syntax == CALL_SYNTAX_XML && json_array_size(fields_get(f, "images")) == 0)
             sort_results(results, n_results, order);
         n_results = 0;
     }
