@@ -120,12 +120,14 @@ static const struct step *build_step(struct sched *s, uint64_t now) {
     if (s->step.n_seqs == 0)
         return NULL;
     s->n_flights++;
+    mask_debts_pay(s);
     s->gather_until = 0;
     return &s->step;
 }
 
 const struct step *sched_plan(struct sched *s, uint64_t now, uint64_t *wake) {
     tidy(s, now);
+    mask_debts_review(s);
     planner_ask_for_rows(s, now);
     uint64_t due = s->n_flights < STEPS_IN_FLIGHT && !s->unmasked.n ? launch_time(s) : SCHED_NEVER;
     *wake = now < due ? due : SCHED_NEVER;

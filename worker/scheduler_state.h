@@ -54,3 +54,8 @@ void planner_ask_for_rows(struct sched *s, uint64_t now);
 /* Sets n_planned of the sequences that run next and gives them slots and pages. Lowers *wake to
  * when waiting alone could change the outcome. */
 void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake);
+
+/* Before a plan: sets `resting` on those whose masks have cost too much, while others can run. */
+void mask_debts_review(struct sched *s);
+/* Once for each step. */
+void mask_debts_pay(struct sched *s);

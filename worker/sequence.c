@@ -117,7 +117,7 @@ uint32_t seq_chunk(const struct seq *seq, uint32_t most) {
 }
 
 uint32_t seq_runnable(const struct seq *seq) {
-    if (seq->paused || seq->following)
+    if (seq->paused || seq->following || seq->resting)
         return 0;
     /* Without a slot, a pending token has to reach the host first. And one that was preempted
      * does not start over only to stall again. */

@@ -39,6 +39,8 @@ struct seq {
     struct token_bias *biases, *early_biases;
     uint32_t n_biases, n_early_biases;
     struct matcher *matcher; /* after the tokens known to the host; NULL without a grammar */
+    uint64_t mask_debt;      /* its work that steps have not yet paid for */
+    bool resting;            /* it sits out steps for that */
     struct readout readout;
 
     struct spans spans;

@@ -12,6 +12,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "lib/grammar/grammar.h"
 #include "tests/unit/worker/draft.h"
 
 enum { REQUESTS = 4 };
@@ -522,6 +523,41 @@ static void an_earlier_attempts_tokens_must_follow_the_grammar(void **state) {
     assert_invalid(b, "grammar");
 }
 
+/* It allows token 0, from a state that has so many edges that each mask is slow. */
+static struct buf costly_grammar(void) {
+    enum { EDGES = 100000 };
+    struct grammar_state states[] = {{0, 1, 0}, {1, EDGES - 1, 0}, {.reserve = FAKE_MAX_LEN}};
+    struct grammar_edge *edges = xcalloc(EDGES, sizeof *edges);
+    edges[0] = (struct grammar_edge){EDGE_CALL, .value = 1, .most = FAKE_MAX_LEN};
+    edges[1] = (struct grammar_edge){EDGE_BYTES, true, '0', '0', .target = 1};
+    struct buf packed = {0};
+    grammar_pack(&(struct grammar){states, edges, COUNT_OF(states), .n_edges = EDGES}, &packed);
+    free(edges);
+    return packed;
+}
+
+static void a_costly_grammar_slows_only_its_own_sequence(void **state) {
+    struct bench *b = *state;
+    b->config.max_queued_bytes = 4 << 20;
+    submit(b, draft(b, 0, 5, 60));
+    sched_vocabulary(b->sched, NULL, draft_vocabulary());
+    struct buf grammar = costly_grammar();
+    draft(b, 1, 5, 40)->submit.grammar =
+        (ProtobufCBinaryData){grammar.len, (uint8_t *)grammar.data};
+    submit(b, &b->drafts[1]);
+    buf_free(&grammar);
+    for (uint32_t step = 1; b->n_tokens[1] < 40; step++) {
+        assert_true(*plan(b));
+        uint32_t mask[CEIL_DIV(FAKE_VOCAB, 32)];
+        if (sched_masks_due(b->sched))
+            sched_write_masks(b->sched, mask);
+        commit(b);
+        assert_int_equal(b->n_tokens[0], MIN(step, 60));
+        if (step == 60)
+            assert_in_range(b->n_tokens[1], 5, 30);
+    }
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
@@ -550,6 +586,7 @@ int main(void) {
         TEST(deterministic_prompts_and_decodes_take_turns),
         TEST(a_request_must_suit_the_models_ending_and_attention),
         TEST(an_earlier_attempts_tokens_must_follow_the_grammar),
+        TEST(a_costly_grammar_slows_only_its_own_sequence),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,33 @@
+/* Masks are made on the engine's thread, so a costly grammar would hold up the whole batch. Its
+ * sequence runs up a debt of work instead, and sits out steps until they have paid that off. */
+#include "worker/scheduler_state.h"
+
+/* In the matcher's units: about half a millisecond, and two walks over a large vocabulary. */
+enum { STEP_WORK = 150000, MAX_DEBT = 1500000 };
+
+void mask_debts_review(struct sched *s) {
+    bool others_run = false;
+    for (size_t rank = 0; rank < s->n_seqs; rank++) {
+        struct seq *seq = s->seqs[rank];
+        seq->mask_debt += seq->matcher ? matcher_take_work(seq->matcher) : 0;
+        seq->resting = seq->mask_debt > MAX_DEBT;
+        others_run |= seq->kv.resident && seq_runnable(seq);
+    }
+    for (size_t rank = 0; rank < s->n_seqs && !others_run; rank++) {
+        s->seqs[rank]->mask_debt = MIN(s->seqs[rank]->mask_debt, MAX_DEBT);
+        s->seqs[rank]->resting = false;
+    }
+}
+
+void mask_debts_pay(struct sched *s) {
+    uint64_t left = STEP_WORK, n_debtors = 0;
+    for (size_t rank = 0; rank < s->n_seqs; rank++)
+        n_debtors += s->seqs[rank]->mask_debt > 0;
+    for (size_t rank = 0; rank < s->n_seqs && n_debtors; rank++) {
+        struct seq *seq = s->seqs[rank];
+        uint64_t paid = MIN(seq->mask_debt, left / n_debtors);
+        n_debtors -= seq->mask_debt > 0;
+        seq->mask_debt -= paid;
+        left -= paid;
+    }
+}
