@@ -37,7 +37,8 @@ enum status questions_open(struct decision *d, const struct value *object) {
 }
 
 void questions_free(struct decision *d) {
-    for (struct question *q = d->questions; q < d->questions + d->n_questions; q++) {
+    for (size_t i = 0; i < d->n_questions; i++) {
+        struct question *q = &d->questions[i];
         buf_free(&q->keys);
         buf_free(&q->legend);
         buf_free(&q->tail);
