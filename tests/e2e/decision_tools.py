@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from cluster import DEVICE, FIXTURES, Client, Cluster, data_url, environment
+from tensor_files import Tensors, read_tensors, write_tensors
 
 ROUTE = "/v1/systemone"
 CUA = "cua-s1-4b-0.2"
@@ -32,7 +33,6 @@ WORDS = r"'s|[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]| ?[^\sA-Za-z0-9]+[\r\n]*|\s*[\r\n]
 LAYERS = [0, 3, 1, 3, 2, 3]
 
 Body = dict[str, Any]
-Tensors = dict[str, Any]
 
 
 def show(value: object) -> str:
@@ -132,33 +132,6 @@ def write_decision_config(folder: Path, vocab: Mapping[str, int], **changes: obj
         "token_ids": [vocab[code] for code in CODES],
     }
     (folder / "decision_config.json").write_text(json.dumps(config | changes))
-
-
-def read_tensors(path: Path) -> Tensors:
-    """A bfloat16 tensor comes as its bits."""
-    file = path.read_bytes()
-    start = 8 + struct.unpack("<Q", file[:8])[0]
-    return {
-        name: np.frombuffer(
-            file[start + entry["data_offsets"][0] : start + entry["data_offsets"][1]],
-            {"BF16": np.uint16, "F32": np.float32}[entry["dtype"]],
-        ).reshape(entry["shape"])
-        for name, entry in json.loads(file[8:start]).items()
-        if name != "__metadata__"
-    }
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    header: Body = {"__metadata__": {"format": "pt"}}
-    data = bytearray()
-    for name, tensor in tensors.items():
-        dtype = "BF16" if tensor.dtype == np.uint16 else "F32"
-        offsets = [len(data), len(data) + tensor.nbytes]
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
-        data += tensor.tobytes()
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 def noise(seed: str, rows: int, columns: int, bound: float) -> Any:

@@ -14,6 +14,7 @@ import decision_tools as tools
 from cluster import FIXTURES, Cluster, data_url, run
 from decision_tools import LIMIT, ROUTE, choice, d3_cases, errors, picture, stored
 from mock_hub import NAME, MockHub
+from tensor_files import read_tensors, write_tensors
 
 CONTEXT = 3072
 SHORT_CASES = ["no state", "literal tokens", "transparent picture"]
@@ -51,9 +52,9 @@ def test_probabilities_are_those_of_transformers(d3):
 def test_causal_attention_is_told_apart_and_bad_logits_fail_one_answer(tmp_path):
     folder = tools.write_d3(tmp_path / "causal", attention_mode="causal", max_length=2000)
     (folder / "MODEL_MANIFEST.json").write_text('{"model_name": "d3-named"}')
-    weight = tools.read_tensors(folder / "readout.safetensors")["weight"].copy()
+    weight = read_tensors(folder / "readout.safetensors")["weight"].copy()
     weight[30] = np.nan
-    tools.write_tensors(folder / "readout.safetensors", {"weight": weight})
+    write_tensors(folder / "readout.safetensors", {"weight": weight})
     cases = {name: body for name, body in d3_cases().items() if name in SHORT_CASES}
     with Cluster(folder) as cluster:
         found = errors(cluster, cases, stored("d3"))

@@ -11,6 +11,7 @@ from PIL import Image
 import decision_tools as tools
 from cluster import Cluster, data_url
 from decision_tools import CUA, LIMIT, ROUTE, choice, cua_cases, errors, picture, stored
+from tensor_files import read_tensors, write_tensors
 
 IDENTITY = "cua-ai/cua-s1-4b-0.2@16818868b0cc7813808aae4e87b417657046ab79"
 PNG = picture(64, 48)
@@ -177,8 +178,8 @@ def test_the_screenshot_contracts_checks(cua):
 
 def test_logits_that_are_not_finite_fail_the_request(folder, tmp_path):
     base = shutil.copytree(folder / "base", tmp_path / "base")
-    tensors = tools.read_tensors(base / "model.safetensors")
+    tensors = read_tensors(base / "model.safetensors")
     tensors["model.language_model.norm.weight"] = np.full(64, 0x7FC0, np.uint16)
-    tools.write_tensors(base / "model.safetensors", tensors)
+    write_tensors(base / "model.safetensors", tensors)
     with Cluster(base, "--decision-contract", "cua-s1-text") as cluster:
         assert refusal(cluster, cua_cases("text")["tree"]) == (500, "inference failed")

@@ -15,7 +15,7 @@ from pathlib import Path
 import decision_tools
 import vocabulary
 from bench.figures import Figure
-from bench.models import QWEN_4B, QWEN_08B, Model
+from bench.models import QWEN_08B, QWEN_4B, Model
 from bench.run import Row, Run, Server
 from bench.traffic import photograph
 from checkpoints import Shape
