@@ -5,14 +5,17 @@ Models have their published shapes and dummy weights; Command A+ is cut to four 
 
 import argparse
 import json
+import os
 import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ from bench.figures import HEADING, table_line
 from bench.models import Shelf
 from bench.rows import ROWS
 from bench.run import Row, Run
-from cluster import BUILD
+from cluster import BUILD, CHILD_FAILURE, Process
 
 
 def choose(patterns: Sequence[str]) -> list[Row]:
@@ -43,29 +46,45 @@ def choose(patterns: Sequence[str]) -> list[Row]:
     return ordered
 
 
-def give_up(*_: object) -> None:
-    raise TimeoutError("the row took longer than --timeout")
+def watch(deadline: float, *_: object) -> None:
+    """Ends a row whose server has lost a member, for which requests would wait a minute."""
+    lost = any(CHILD_FAILURE.search(process.log) for process in Process.running)
+    if not lost and time.monotonic() < deadline:
+        return
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for process in Process.running:
+        if process.popen.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    raise RuntimeError("a member of the cluster died" if lost else "it took over --timeout")
+
+
+@contextmanager
+def watched(seconds: float) -> Iterator[None]:
+    signal.signal(signal.SIGALRM, partial(watch, time.monotonic() + seconds))
+    signal.setitimer(signal.ITIMER_REAL, 1, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def measure(run: Run, row: Row, timeout: int) -> dict[str, Any]:
     """A failure ends only this row, which keeps the figures that it had."""
     start, failure = time.monotonic(), None
     figures = run.figures[row.name] = []
-    signal.alarm(timeout)
     try:
         if failed := [need for need in row.needs if not run.figures[need]]:
             raise LookupError(f"it needs {failed[0]}")
-        run.switch_to(row.server)
-        for figure in row.measure(run):
-            figures.append(figure)
-            print(table_line(row.name, figure), flush=True)
+        with watched(timeout):
+            run.switch_to(row.server)
+            for figure in row.measure(run):
+                figures.append(figure)
+                print(table_line(row.name, figure), flush=True)
     except Exception as error:
-        signal.alarm(0)
         failure = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
         traceback.print_tb(error.__traceback__, limit=-3)
         run.abandon(error)
         print(f"| {row.name} | | | | **failed** | {failure} |", flush=True)
-    signal.alarm(0)
     seconds = round(time.monotonic() - start, 1)
     return {"figures": [asdict(f) for f in figures], "seconds": seconds, "failure": failure}
 
@@ -106,10 +125,12 @@ def main() -> int:
     models = [m for row in rows for m in (*row.models, *([row.server.model] if row.server else []))]
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(Shelf(models, Path(scratch), args.rehearse), Path(scratch), log, args.rehearse)
-        signal.signal(signal.SIGALRM, give_up)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
         try:
             return 0 if measure_all(run, rows, args.output, args.timeout) else 1
+        except BaseException as error:
+            run.abandon(error)
+            raise
         finally:
             run.switch_to(None)
             run.shelf.close()

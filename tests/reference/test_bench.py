@@ -14,11 +14,14 @@ from cluster import ROOT
 
 # Runs the benchmark with one more row, which fails between two rows of the same server.
 WITH_A_FAILURE = """
-import sys
+import os, sys, time
 from bench import __main__ as bench
 from bench.run import Row
 at = [row.name for row in bench.ROWS].index("prefill/qwen3.5-4b")
-bench.ROWS.insert(at, Row("broken", lambda run: run.cluster.call("/none"), bench.ROWS[at].server))
+def lose_the_worker(run):
+    os.kill(run.cluster.members("worker")[0]["pid"], 9)
+    time.sleep(600)
+bench.ROWS.insert(at, Row("broken", lose_the_worker, bench.ROWS[at].server))
 sys.exit(bench.main())
 """
 
@@ -36,6 +39,7 @@ def test_rows_bring_what_they_need_and_outlive_a_failure(tmp_path):
         ("broken", True),
         ("prefill/qwen3.5-4b", False),
     ]
+    assert "a member of the cluster died" in results["broken"]["failure"]
     assert "requests of 512 tokens in" in results["prefill/qwen3.5-4b"]["figures"][0]["note"]
     words = "".join(ElementTree.parse(tmp_path / "bench.svg").getroot().itertext())
     assert "prefill/qwen3.5-4b: first token" in words and "≤ 135 ms" in words
