@@ -6,7 +6,7 @@
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-enum { NODE_WORK = 12, PLACE_WORK = 100, EMPTY_LIST = 0 };
+enum { NODE_WORK = 12, PLACE_WORK = 100, EMPTY_LIST = 0, BLUR_LEVELS = 64 };
 
 /* No list begins with this. */
 #define THREAD_TAG UINT32_MAX
@@ -23,8 +23,10 @@ struct call {
 
 static uint32_t add_node(struct automaton *a, const uint32_t *key, size_t len) {
     uint32_t node = interner_add(&a->nodes, key, len);
-    if (node == a->notes.len)
+    if (node == a->notes.len) {
         words_push(&a->notes, 0);
+        words_push(&a->blurred, EMPTY_LIST);
+    }
     a->work_left -= NODE_WORK + (int64_t)len / 2;
     return node;
 }
@@ -258,6 +260,8 @@ void automaton_allow_tokens(struct automaton *a, uint32_t place, uint32_t n_toke
 
 /* The list with far counts forgotten, in its threads and in `levels` of their callers. */
 static uint32_t blur(struct automaton *a, uint32_t list, uint32_t horizon, int levels) {
+    if (list == EMPTY_LIST || a->blurred.at[list] != EMPTY_LIST)
+        return a->blurred.at[list];
     struct words threads = {0};
     append_list(a, &threads, list);
     for (size_t i = 0; i < threads.len && a->work_left >= 0; i++) {
@@ -270,15 +274,14 @@ static uint32_t blur(struct automaton *a, uint32_t list, uint32_t horizon, int l
         threads.at[i] = add_thread(a, t);
     }
     words_sort_distinct(&threads);
-    list = add_node(a, threads.at, threads.len);
+    uint32_t blurred = add_node(a, threads.at, threads.len);
     free(threads.at);
-    return list;
+    return a->blurred.at[list] = blurred;
 }
 
-/* A call is counted before its first byte, and a return is seen after the last: hence the 2. One
- * level reaches a string's count from the rule of one of its characters. */
+/* A call is counted before its first byte, and a return is seen after the last: hence the 2. */
 uint32_t automaton_likeness(struct automaton *a, uint32_t place, uint32_t horizon) {
-    return place_of(a, blur(a, a->places[place].threads, horizon + 2, 1));
+    return place_of(a, blur(a, a->places[place].threads, horizon + 2, BLUR_LEVELS));
 }
 
 void automaton_init(struct automaton *a, const struct grammar *grammar) {
@@ -293,6 +296,7 @@ void automaton_free(struct automaton *a) {
     free(a->next);
     interner_free(&a->nodes);
     free(a->notes.at);
+    free(a->blurred.at);
     free(a->pending.at);
     free(a->found.at);
     free(a->list.at);
@@ -301,7 +305,7 @@ void automaton_free(struct automaton *a) {
 
 size_t automaton_bytes(const struct automaton *a) {
     return a->n_places * (sizeof *a->places + sizeof *a->next) + interner_bytes(&a->nodes) +
-           a->notes.capacity * sizeof *a->notes.at + a->mask_bytes;
+           2 * a->notes.capacity * sizeof *a->notes.at + a->mask_bytes;
 }
 
 /* Where a node's key names other nodes, which it does to its end. */

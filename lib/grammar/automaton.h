@@ -35,6 +35,7 @@ struct automaton {
 
     struct interner nodes; /* threads and lists, each after those that it names */
     struct words notes;    /* for each node: a thread's last visit, or a list's place */
+    struct words blurred;  /* for each list: what automaton_likeness made of it, or 0 */
     uint32_t visit;
     struct words pending, found, list;
     struct call *calls;
@@ -58,5 +59,6 @@ uint32_t automaton_read(struct automaton *a, uint32_t place, struct token_text t
 
 /* Adds to the mask what the place's token edges allow. */
 void automaton_allow_tokens(struct automaton *a, uint32_t place, uint32_t n_tokens, uint32_t *mask);
-/* A place that no `horizon` bytes can tell from this one, without the counts that are far off. */
+/* A place that no `horizon` bytes can tell from this one, without the counts that are far off.
+ * The horizon must be the same in every call. */
 uint32_t automaton_likeness(struct automaton *a, uint32_t place, uint32_t horizon);

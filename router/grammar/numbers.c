@@ -8,7 +8,8 @@
 #include "lib/base/macros.h"
 
 enum {
-    MAX_FRACTION = 20,    /* digits, unless a bound has more */
+    MAX_FRACTION = 20,    /* digits, unless a bound needs more */
+    FINER_DIGITS = 3,     /* than a bound has */
     MAX_EXACT_WHOLE = 15, /* digits before a point: with more, a double drops the fraction */
     MAX_EXPONENT = 279,   /* which no mantissa takes out of a double's range */
     MAX_MODULUS = 100000000,
@@ -88,7 +89,8 @@ static void set_side(struct numbers *n, struct side *side, struct number_range r
     to_decimal(low, &side->low);
     to_decimal(high, &side->high);
     if (!integers && !r.step)
-        n->max_fraction = MAX(n->max_fraction, MAX(side->low.n_fraction, side->high.n_fraction));
+        n->max_fraction =
+            MAX(n->max_fraction, MAX(side->low.n_fraction, side->high.n_fraction) + FINER_DIGITS);
 }
 
 static uint8_t compare(uint8_t so_far, int mine, int theirs) {

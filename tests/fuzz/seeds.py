@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+import schemas
 from api_tools import multipart
 from cluster import FIXTURES
 
@@ -148,3 +149,32 @@ def worker_wire_seeds() -> Seeds:
     yield released_messages()
     yield exchange({20: text}, {22: {1: key, 2: 1}}, {20: text | {1: other}}, {21: {1: key}})
     yield exchange({20: looking}, {24: first_row}, {20: text}, {24: last_rows})
+
+
+@fuzzer
+def schema_seeds() -> Seeds:
+    for seed in range(30):
+        yield dumps({"guided_json": schemas.sample(seed)[0]})
+        yield dumps({"parameters": schemas.sample(seed, arguments=True)[0]})
+    for pattern in [*schemas.PATTERNS, r"\p{Lu}\u{1F600}\ud83d\ude00(?P<n>\x41|\W){2,}?\Z"]:
+        yield dumps({"structured_outputs": {"regex": pattern}})
+    yield dumps({"structured_outputs": {"choice": ["a", "ab", "é"]}})
+    named = {"name": "x", "schema": schemas.Shelter.model_json_schema()}
+    yield dumps({"response_format": {"type": "json_schema", "json_schema": named}})
+
+
+@fuzzer
+def grammar_seeds() -> Seeds:
+    """As lib/grammar/grammar.h and vocabulary.h lay them out."""
+    states = [(0, 1, 0), (1, 2, 0), (3, 3, 1), (6, 1, 0)]
+    call, stop, other = (
+        (4, 0, 0, 0, 1, 2, 2, 9),
+        (1, 0, 0, 0, 1, 256, 0, 0),
+        (2, 0, 0, 0, 0, 0, 0, 0),
+    )
+    letter, skip, back = (0, 1, 97, 122, 2, 0, 0, 0), (3, 1, 0, 0, 3, 0, 0, 0), (5, *[0] * 7)
+    edges = [call, stop, other, letter, skip, back, back]
+    packed = [struct.pack("<3I", *words) for words in [(1, len(states), len(edges)), *states]]
+    yield b"".join(packed + [struct.pack("<4B4I", *edge) for edge in edges])
+    tokens = [b" a", b"a", b"a", b"ab", "é".encode()]
+    yield b"".join(struct.pack("<IB", i, len(token)) + token for i, token in enumerate(tokens))
