@@ -116,61 +116,66 @@ struct Decode {
         }
     }
 
-    /* A warp's lanes hold one head, and find their partners in its row. */
-    DEVICE void normalise_and_rotate(Eight &x, bf16 *row, const struct norm &n, const Eight &gain) {
-        if (n.gain.data) {
-            float squares = 0;
-#pragma unroll
-            for (float value : x.v)
-                squares += value * value;
-            const float scale = rsqrtf(warp_reduce(squares, Sum{}) / DIM + n.eps);
-#pragma unroll
-            for (uint32_t i = 0; i < 8; i++)
-                x.v[i] *= scale * gain.v[i];
-        }
-        if (lane < PIECES)
-            store8(row + lane * 8, x);
-        __syncwarp();
-        rotate(x, lane * 8, fresh.rope, shared.turns, [&](uint32_t i) { return float(row[i]); });
-        __syncwarp();
+    DEVICE static Eight gain_of(const struct norm &n, uint32_t at) {
+        return n.gain.data && at < DIM ? load8(row_of<float>(n.gain, 0) + at) : Eight{};
     }
 
-    DEVICE Eight gain_of(const struct norm &n) const {
-        return n.gain.data && lane < PIECES ? load8(row_of<float>(n.gain, 0) + lane * 8) : Eight{};
-    }
-
-    /* Waits for the earlier kernels, and fills shared.rows. Warp w takes every fourth from w. */
+    /* Waits for the earlier kernels, and fills shared.rows. ROW_LANES lanes take each row. */
     DEVICE void read_token() {
-        constexpr uint32_t PASSES = CEIL_DIV(ROWS, WARPS);
-        const bool is_fresh = fresh.qkv.data, writes = blockIdx.x == 0;
-        const tensor &from = is_fresh ? fresh.qkv : op.q;
-        const Eight q_gain = gain_of(fresh.q_norm), k_gain = gain_of(fresh.k_norm);
+        constexpr uint32_t ROW_LANES = PIECES <= 8 ? 8 : PIECES <= 16 ? 16 : 32;
+        constexpr uint32_t AT_ONCE = THREADS / ROW_LANES, PASSES = CEIL_DIV(ROWS, AT_ONCE);
+        const uint32_t at = threadIdx.x % ROW_LANES * 8, first_row = threadIdx.x / ROW_LANES;
+        const bool is_fresh = fresh.qkv.data;
+        const bf16 *from = row_of<bf16>(is_fresh ? fresh.qkv : op.q, seq.q_start) + at;
+        const Eight q_gain = gain_of(fresh.q_norm, at), k_gain = gain_of(fresh.k_norm, at);
         const int32_t cache_row = is_fresh ? fresh.cache_rows[seq.q_start] : 0;
         if (threadIdx.x < fresh.rope.pairs)
             shared.turns[threadIdx.x] = turn_of(fresh, seq.q_start, threadIdx.x);
+        for (uint32_t i = threadIdx.x; i < ROWS * PITCH / 8; i += THREADS)
+            reinterpret_cast<uint4 *>(shared.rows)[i] = {};
         __syncthreads();
+        const Rotor rotor(fresh.rope, shared.turns, at);
         await_inputs();
+
+        /* The rows are taken without gaps: the heads that there are, the key, the value. */
+        const uint32_t n_rows = heads + (is_fresh ? 2 : 0);
         uint4 loaded[PASSES] = {};
 #pragma unroll
-        for (uint32_t pass = 0, row = warp; pass < PASSES; pass++, row += WARPS) {
+        for (uint32_t pass = 0, i = first_row; pass < PASSES; pass++, i += AT_ONCE) {
             const uint32_t head =
-                row < HEADS ? first_head + row : op.heads.q + (row - HEADS) * op.heads.kv + kv_head;
-            if (lane < PIECES && (row < heads || (is_fresh && row >= HEADS && row < ROWS)))
-                loaded[pass] = load_now(row_of<bf16>(from, seq.q_start) + head * DIM + lane * 8);
+                i < heads ? first_head + i : op.heads.q + (i - heads) * op.heads.kv + kv_head;
+            if (i < n_rows && at < DIM)
+                loaded[pass] = load_now(from + head * DIM);
         }
+#pragma unroll 1
+        for (uint32_t i = first_row; i - first_row < n_rows; i += AT_ONCE) {
+            const bool live = i < n_rows && at < DIM, is_query = i < heads, turns = i <= heads;
+            bf16 *row = shared.rows[is_query ? i : NEW_KEY + i - heads];
+            Eight x = widen(loaded[0]);
 #pragma unroll
-        for (uint32_t pass = 0, row = warp; pass < PASSES; pass++, row += WARPS) {
-            Eight x = widen(loaded[pass]);
-            if (is_fresh && row < heads)
-                normalise_and_rotate(x, shared.rows[row], fresh.q_norm, q_gain);
-            else if (is_fresh && row == NEW_KEY)
-                normalise_and_rotate(x, shared.rows[row], fresh.k_norm, k_gain);
-            if (row < ROWS && lane < 2 * STEPS)
-                store8(&shared.rows[row][lane * 8], x);
-            if (is_fresh && writes && row >= HEADS && row < ROWS && lane < PIECES)
-                store8(row_of<bf16>(row == NEW_KEY ? op.k : op.v, cache_row) + kv_head * DIM +
-                           lane * 8,
-                       x);
+            for (uint32_t pass = 1; pass < PASSES; pass++)
+                loaded[pass - 1] = loaded[pass];
+            if (fresh.q_norm.gain.data) {
+                float squares = 0;
+#pragma unroll
+                for (float value : x.v)
+                    squares += value * value;
+                const float scale = rsqrtf(warp_reduce<ROW_LANES>(squares, Sum{}) / DIM +
+                                           (is_query ? fresh.q_norm : fresh.k_norm).eps);
+#pragma unroll
+                for (uint32_t c = 0; c < 8; c++)
+                    x.v[c] *= turns ? scale * (is_query ? q_gain.v[c] : k_gain.v[c]) : 1;
+            }
+            if (live)
+                store8(row + at, x);
+            __syncwarp();
+            if (live && turns && at < 2 * fresh.rope.pairs)
+                rotor.rotate(x, [&](uint32_t c) { return float(row[c]); });
+            __syncwarp();
+            if (live)
+                store8(row + at, x);
+            if (live && !is_query && blockIdx.x == 0)
+                store8(row_of<bf16>(turns ? op.k : op.v, cache_row) + kv_head * DIM + at, x);
         }
         __syncthreads();
     }

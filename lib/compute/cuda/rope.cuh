@@ -13,21 +13,28 @@ DEVICE float2 turn_of(const rope_store_op &op, uint32_t row, uint32_t pair) {
     return turn;
 }
 
-/* Rotates a head's values from `at` on. value(i) is its i-th value before any rotation. */
-template <class Value>
-DEVICE void rotate(Eight &x, uint32_t at, const struct rope &rope, const float2 *turns,
-                   Value value) {
-    if (at >= 2 * rope.pairs)
-        return;
+/* What happens to eight values of any head of one row. Past the pairs, nothing does. */
+struct Rotor {
+    float2 turns[8];
+    uint32_t partners[8];
+
+    DEVICE Rotor(const struct rope &rope, const float2 *of_pairs, uint32_t at) {
 #pragma unroll
-    for (uint32_t i = 0; i < 8; i++) {
-        const uint32_t own = min(at + i, 2 * rope.pairs - 1);
-        const bool adjacent = rope.style == ROPE_PAIRS;
-        const bool second = adjacent ? i % 2 : own >= rope.pairs;
-        const uint32_t pair = adjacent ? own / 2 : second ? own - rope.pairs : own;
-        const float2 turn = turns[pair];
-        const float other = value(adjacent ? own ^ 1 : second ? pair : pair + rope.pairs);
-        if (own == at + i)
-            x.v[i] = fmaf(x.v[i], turn.x, other * (second ? turn.y : -turn.y));
+        for (uint32_t i = 0, own = at; i < 8; i++, own++) {
+            const bool adjacent = rope.style == ROPE_PAIRS, turned = own < 2 * rope.pairs;
+            const bool second = adjacent ? i % 2 : own >= rope.pairs;
+            const uint32_t pair = adjacent ? own / 2 : second ? own - rope.pairs : own;
+            const float2 turn = turned ? of_pairs[pair] : float2{1, 0};
+            turns[i] = {turn.x, second ? turn.y : -turn.y};
+            partners[i] = !turned ? own : adjacent ? own ^ 1 : second ? pair : pair + rope.pairs;
+        }
     }
-}
+
+    /* value(i) is the head's i-th value before any rotation. */
+    template <class Value>
+    DEVICE void rotate(Eight &x, Value value) const {
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++)
+            x.v[i] = fmaf(x.v[i], turns[i].x, value(partners[i]) * turns[i].y);
+    }
+};
