@@ -1,7 +1,7 @@
 /* attention.cuh: what attention's files share. attention.cu chooses among their kernels.
  *
- * In all of them the queries of one KV head are numbered token by token, and within a token by
- * head, so a group of heads shares every key that is loaded. Tiles of keys start at multiples of
+ * In all of them, heads that have the same KV head are taken together, token by token, and share
+ * every key that is loaded. Tiles of keys start at multiples of
  * their size, whatever the chunk or window, and a tile that a query cannot see changes nothing in
  * its sums. A prompt's query therefore gets the same bits in any batch and any chunk. */
 #pragma once

@@ -43,12 +43,12 @@ struct QueryGroup {
     }
 
     DEVICE void await_turn() const {
-        if (S::TURNS && l.groups > 1)
+        if (l.groups > 1)
             named_wait(TURN_BARRIERS + index, 2 * GROUP_THREADS);
     }
 
     DEVICE void pass_turn() const {
-        if (S::TURNS && l.groups > 1)
+        if (l.groups > 1)
             named_pass(TURN_BARRIERS + (index + 1 == l.groups ? 0 : index + 1), 2 * GROUP_THREADS);
     }
 

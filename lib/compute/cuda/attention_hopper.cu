@@ -1,17 +1,22 @@
 /* Attention for prompts and towers on Hopper.
  * Work:  a block stays on its multiprocessor and takes task after task. One warp has the copy
- * engine fetch keys and one values, page by page, for two or three groups of attention_group.cuh.
+ * engine fetch keys and one values, page by page, for two to four groups of attention_group.cuh.
  * Bound: the tensor cores, 4*DIM operations for each pair of a query and a key it sees. At heads
  *        of 64 and 72, the pair's exponential takes nearly as long. */
 #include "lib/compute/cuda/attention_group.cuh"
 
 namespace {
 
+/* As many groups and keys as the registers hold, and as many stages as shared memory does. */
 template <uint32_t DIM>
 using ShapeFor =
-    std::conditional_t<DIM == 256, AttentionShape<DIM, 2, 80, 2, 64, 1>,
-                       std::conditional_t<DIM == 128, AttentionShape<DIM, 3, 80, 3, 64, 2>,
-                                          AttentionShape<DIM, 3, 128, 2, DIM == 72 ? 32 : 64, 2>>>;
+    std::conditional_t<DIM == 256, AttentionShape<DIM, 2, 80, 2, 1>,
+                       std::conditional_t<DIM == 128, AttentionShape<DIM, 3, 80, 3, 2>,
+                                          AttentionShape<DIM, 3, 128, 2, DIM == 72 ? 1 : 2>>>;
+/* As fast for each query, and a SigLIP tile's 1,024 leave none of its groups idle. */
+using FourGroups = AttentionShape<72, 4, 64, 4, 2, 32>;
+
+constexpr uint32_t EDGE = 1 << 30;
 
 template <class S>
 HOST_AND_DEVICE uint32_t box_rows(const attention_op &op) {
@@ -19,18 +24,16 @@ HOST_AND_DEVICE uint32_t box_rows(const attention_op &op) {
 }
 
 /* Rows past a sequence's end belong to others, and may hold anything. To have them arrive as zeros,
- * the array is (column, row of a box, head, row), whose second and fourth dimensions both step by
- * one row. A box at (column, box_rows - n, head, first + n) then has the n rows from `first`, and
- * the rest of it is outside the array. */
+ * the array is (column, row, head, row again, rewind). A box at (column, EDGE - n, head, first + n,
+ * EDGE) has n rows before the edge of the array. They start at row EDGE + first, and the last
+ * dimension takes that back by EDGE rows, as addresses wrap at 2^64. */
 template <class S>
 CUtensorMap map_rows(device *d, const attention_op &op, const tensor &t) {
-    const uint32_t rows = box_rows<S>(op);
     const cuuint64_t pitch = t.stride * sizeof(bf16);
-    const cuuint64_t sizes[] = {S::DIM, rows, op.heads.kv, t.rows + rows};
-    const cuuint64_t strides[] = {pitch, S::DIM * sizeof(bf16), pitch};
-    const cuuint32_t box[] = {S::WIDTH, rows, 1, 1};
-    return tensor_map(d, static_cast<char *>(t.data) - rows * pitch, sizeof(bf16), 4, sizes,
-                      strides, box);
+    const cuuint64_t sizes[] = {S::DIM, EDGE, op.heads.kv, t.rows + 1, EDGE + 1};
+    const cuuint64_t strides[] = {pitch, S::DIM * sizeof(bf16), pitch, (1ULL << 34) - pitch};
+    const cuuint32_t box[] = {S::WIDTH, box_rows<S>(op), 1, 1, 1};
+    return tensor_map(d, t.data, sizeof(bf16), 5, sizes, strides, box);
 }
 
 template <class S>
@@ -95,14 +98,14 @@ DEVICE void fetch_tiles(const AttentionLaunch &l, typename S::Shared &shared, Si
                 ring.filled[tile % S::STAGES].arrive_expecting(S::PANELS * S::PANEL_BYTES);
 #pragma unroll 1
             for (uint32_t box = 0; box * rows < S::KEYS; box++) {
-                const uint32_t skip = __shfl_sync(ALL_LANES, rows - n, box);
+                const uint32_t skip = __shfl_sync(ALL_LANES, EDGE - n, box);
                 const uint32_t end = __shfl_sync(ALL_LANES, row + n, box);
                 if (elected())
 #pragma unroll
                     for (uint32_t panel = 0; panel < S::PANELS; panel++)
                         copy_box(shared.tiles[side][tile % S::STAGES][panel] +
                                      box * rows * S::ROW_BYTES,
-                                 l.maps[side], {panel * S::WIDTH, skip, kv_head, end},
+                                 l.maps[side], {panel * S::WIDTH, skip, kv_head, end}, EDGE,
                                  ring.filled[tile % S::STAGES]);
             }
         }
@@ -154,21 +157,36 @@ uint32_t most_tasks(const AttentionLaunch &l) {
 }
 
 /* With the fewest groups that let all tasks run at once, or else with all that there are. */
-template <class S>
-void run(device *d, const attention_op &op, uint32_t groups = 1) {
-    const uint32_t blocks = cuda(d)->multiprocessors;
-    AttentionLaunch l = {{map_rows<S>(d, op, op.k), map_rows<S>(d, op, op.v)}, op};
-    l.bundle_bits = uint32_t(__builtin_ctz(op.heads.q / op.heads.kv | GROUP_ROWS));
-    l.maps[QUERY_SIDE] = map_queries<S>(d, l);
-    for (l.groups = groups; l.groups < S::GROUPS && most_tasks(l) > blocks;)
+AttentionLaunch plan(device *d, const attention_op &op, uint32_t most_groups) {
+    AttentionLaunch l = {{}, op, uint32_t(__builtin_ctz(op.heads.q / op.heads.kv | GROUP_ROWS)), 1};
+    while (l.groups < most_groups && most_tasks(l) > cuda(d)->multiprocessors)
         l.groups++;
-    launch(d,
-           {"attention", MIN(most_tasks(l), blocks), S::THREADS, sizeof(typename S::Shared), EARLY},
+    return l;
+}
+
+/* In the time that one group's queries take. */
+uint32_t duration(device *d, const attention_op &op, uint32_t most_groups) {
+    const AttentionLaunch l = plan(d, op, most_groups);
+    return CEIL_DIV(most_tasks(l), cuda(d)->multiprocessors) * l.groups;
+}
+
+template <class S>
+void run(device *d, const attention_op &op) {
+    AttentionLaunch l = plan(d, op, S::GROUPS);
+    l.maps[KEY_SIDE] = map_rows<S>(d, op, op.k);
+    l.maps[VALUE_SIDE] = map_rows<S>(d, op, op.v);
+    l.maps[QUERY_SIDE] = map_queries<S>(d, l);
+    const uint32_t blocks = MIN(most_tasks(l), cuda(d)->multiprocessors);
+    launch(d, {"attention", blocks, S::THREADS, sizeof(typename S::Shared), EARLY},
            attention_kernel<S>, l);
 }
 
 } // namespace
 
 void hopper_attention(device *d, const attention_op &op) {
+    /* Tiles of another size round differently. */
+    if (op.heads.dim == FourGroups::DIM && !d->deterministic &&
+        duration(d, op, FourGroups::GROUPS) < duration(d, op, ShapeFor<FourGroups::DIM>::GROUPS))
+        return run<FourGroups>(d, op);
     with_head_dim(op.heads.dim, [&](auto dim) { run<ShapeFor<dim>>(d, op); });
 }

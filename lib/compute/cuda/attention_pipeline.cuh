@@ -41,13 +41,13 @@ struct Ring {
 
 enum Side { KEY_SIDE, VALUE_SIDE, QUERY_SIDE };
 
-/* A tile is panels of WIDTH columns side by side, and a panel is swizzled rows. */
-template <uint32_t DIM_, uint32_t GROUPS_, uint32_t KEYS_, uint32_t STAGES_, uint32_t WIDTH_,
-          uint32_t QS, bool TURNS_ = true>
+/* A tile has KEYS rows, in panels of WIDTH columns side by side, and a panel's rows are swizzled.
+ */
+template <uint32_t DIM_, uint32_t GROUPS_, uint32_t KEYS_, uint32_t STAGES_, uint32_t QUERY_STAGES_,
+          uint32_t WIDTH_ = 64>
 struct AttentionShape {
     static constexpr uint32_t DIM = DIM_, GROUPS = GROUPS_, KEYS = KEYS_, STAGES = STAGES_;
-    static constexpr uint32_t QUERY_STAGES = QS;
-    static constexpr bool TURNS = TURNS_;
+    static constexpr uint32_t QUERY_STAGES = QUERY_STAGES_;
     static constexpr uint32_t WIDTH = WIDTH_, ROW_BYTES = WIDTH * sizeof(bf16);
     static constexpr uint32_t PANELS = CEIL_DIV(DIM, WIDTH), PANEL_BYTES = KEYS * ROW_BYTES;
     static constexpr uint32_t THREADS = (1 + GROUPS) * GROUP_THREADS;
@@ -77,8 +77,8 @@ struct AttentionLaunch {
     }
 };
 
-/* Tasks are numbered sequence by sequence, the last queries first since they see the most, and are
- * dealt to the blocks back and forth, which evens out their sums. */
+/* Tasks are numbered sequence by sequence, the longest first, and are dealt
+ * to the blocks back and forth, which evens out their sums. */
 struct TaskWalk {
     uint32_t round = 0, seq = 0, passed = 0; /* tasks of the sequences before `seq` */
 
@@ -90,7 +90,8 @@ struct TaskWalk {
             const attention_seq s = l.op.seqs[seq];
             const uint32_t runs = CEIL_DIV(s.q_len, tokens), own = number - passed;
             if (own < runs * bundles) {
-                const uint32_t first = (runs - 1 - own / bundles) * tokens;
+                const uint32_t run = own / bundles;
+                const uint32_t first = (l.op.causal ? runs - 1 - run : run) * tokens;
                 return {s,
                         own % bundles,
                         first,

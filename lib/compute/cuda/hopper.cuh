@@ -17,7 +17,8 @@ constexpr uint32_t GROUP_THREADS = 128, GROUP_ROWS = 64;
 
 /* Describes an array to the copy engine, fastest dimension first. `strides` are in bytes, from the
  * second dimension on. A row of the box is 32, 64 or 128 bytes, and is swizzled over that width.
- * What a box has outside the array arrives as zeros. Failure is the device's. */
+ * What a box has outside the array arrives as zeros, and `data` must be real memory even if no box
+ * starts there. Failure is the device's. */
 inline CUtensorMap tensor_map(device *d, const void *data, uint32_t value_bytes, uint32_t rank,
                               const cuuint64_t *sizes, const cuuint64_t *strides,
                               const cuuint32_t *box) {
@@ -73,8 +74,8 @@ struct Barrier {
     }
 
     /* For the latest phase of this parity to end; at first, parity 1 has. After far longer than any
-     * copy takes it writes to address 0, so that a fault is an error and not a card that hangs. With
-     * a `trap` instead, the assembler does not use the registers of registers_grow. */
+     * copy takes it writes to address 0, so that a fault is an error and not a card that hangs.
+     * With a `trap` instead, the assembler does not use the registers of registers_grow. */
     DEVICE void wait(uint32_t parity) {
         asm volatile("{\n"
                      ".reg .pred p;\n"
@@ -141,6 +142,14 @@ DEVICE void copy_box(void *to, const CUtensorMap &map, uint4 at, Barrier &done) 
                  : "memory");
 }
 
+DEVICE void copy_box(void *to, const CUtensorMap &map, uint4 at, uint32_t fifth, Barrier &done) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(fifth),
+                 "r"(shared_address(&done))
+                 : "memory");
+}
+
 /* An operand of wgmma: swizzled rows of ROW_BYTES, one after another. A transposed one that is
  * wider than a row goes on in panels, each `panel_bytes` after the last. */
 template <uint32_t ROW_BYTES>
@@ -187,14 +196,14 @@ DEVICE void pin(float (&sums)[N]) {
  *   wgmma:            a and b are in shared memory, with their depths along their rows.
  *   wgmma_transposed: a is in registers as mma takes it, and b has a row for each depth. */
 #define WGMMA_OF_WIDTH(N, NAMES, SUMS, A, B, C, D, E)                                              \
-    DEVICE void wgmma(float (&c)[N / 2], uint64_t a, uint64_t b, bool add) {                       \
+    DEVICE void wgmma(float(&c)[N / 2], uint64_t a, uint64_t b, bool add) {                        \
         asm volatile("{.reg .pred p; setp.ne.u32 p, %" #C ", 0;"                                   \
                      "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES "}, %" #A  \
                      ", %" #B ", p, 1, 1, 0, 0;}"                                                  \
                      : SUMS                                                                        \
                      : "l"(a), "l"(b), "r"(uint32_t(add)));                                        \
     }                                                                                              \
-    DEVICE void wgmma_transposed(float (&c)[N / 2], const uint4 &a, uint64_t b) {                  \
+    DEVICE void wgmma_transposed(float(&c)[N / 2], const uint4 &a, uint64_t b) {                   \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" NAMES "}, {%" #A \
                      ", %" #B ", %" #C ", %" #D "}, %" #E ", 1, 1, 1, 1;"                          \
                      : SUMS                                                                        \

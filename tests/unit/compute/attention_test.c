@@ -149,6 +149,7 @@ static void test_in_long_prefill(void **state) {
          {1024, 4, 700, 64, 900, 772},
          true},
         {{12, 12, 0}, false, false, 0, 1, {1000}, {1000}, false},
+        {{16, 16, 0}, false, false, 0, 4, {1024, 500, 8, 1024}, {1024, 500, 8, 1024}, true},
     };
     if (!rig_on_gpu())
         skip();
