@@ -5,8 +5,10 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "lib/base/macros.h"
+#include "lib/base/rng.h"
 
 enum {
     DEEPEST = 256, /* whatever the rules say, so that anything that is read can be printed */
@@ -21,6 +23,7 @@ struct reader {
     const struct pyjson_rules *rules;
     const char *begin, *at, *end;
     int64_t depth, n_values;
+    uint64_t seed; /* unknown to the client, who could otherwise pick keys that collide */
     const char *lone_surrogate; /* kept for last, so that Python's own complaints come first */
 };
 
@@ -201,21 +204,31 @@ static struct value read_list(struct reader *r) {
     return LIST(V_LIST, list);
 }
 
-/* dict_set would look through all the earlier keys for each one. False if memory runs out. */
-static bool merge_repeats(struct dict *dict) {
-    json_t *places = json_object();
-    size_t kept = 0;
-    bool fits = true;
-    for (size_t i = 0; i < dict->len && fits; i++) {
-        struct span key = dict->entries[i].key.string;
-        json_t *place = json_object_getn(places, key.text, key.len);
-        fits = place || json_object_setn_new_nocheck(places, key.text, key.len,
-                                                     json_integer((json_int_t)kept)) == 0;
-        dict->entries[place ? (size_t)json_integer_value(place) : kept++] = dict->entries[i];
+static uint64_t hash_key(uint64_t seed, struct span key) {
+    uint64_t hash = rng_at(seed, key.len);
+    for (size_t at = 0; at < key.len; at += sizeof hash) {
+        uint64_t word = 0;
+        memcpy(&word, key.text + at, MIN(sizeof word, key.len - at));
+        hash = rng_at(hash, word);
     }
-    json_decref(places);
+    return hash;
+}
+
+/* dict_set would look through all the earlier keys for each one. */
+static void merge_repeats(const struct reader *r, struct dict *dict) {
+    size_t n_slots = 2 * dict->len, kept = 0;
+    size_t *places = job_alloc(&r->vm->job, n_slots, sizeof *places);
+    memset(places, 0xFF, n_slots * sizeof *places);
+    for (size_t i = 0; i < dict->len; i++) {
+        struct span key = dict->entries[i].key.string;
+        size_t slot = hash_key(r->seed, key) % n_slots;
+        while (places[slot] != SIZE_MAX && !span_equal(dict->entries[places[slot]].key.string, key))
+            slot = (slot + 1) % n_slots;
+        if (places[slot] == SIZE_MAX)
+            places[slot] = kept++;
+        dict->entries[places[slot]] = dict->entries[i];
+    }
     dict->len = kept;
-    return fits;
 }
 
 static struct value read_object(struct reader *r) {
@@ -233,8 +246,7 @@ static struct value read_object(struct reader *r) {
         dict->len++;
     }
     size_t given = dict->len;
-    if (given > 1 && !merge_repeats(dict))
-        give_up(r, ST_NO_MEMORY, "out of memory");
+    merge_repeats(r, dict);
     if (dict->len < given && r->rules->strict)
         fail_at(r, brace, "Repeated key in the object starting at");
     return object;
@@ -278,6 +290,8 @@ static struct value read_value(struct reader *r) {
 struct value read_json(struct vm *vm, struct span text, const struct pyjson_rules *rules) {
     struct reader r = {
         .vm = vm, .rules = rules, .begin = text.text, .at = text.text, .end = text.text + text.len};
+    if (getentropy(&r.seed, sizeof r.seed) != 0)
+        r.seed = (uintptr_t)text.text;
     struct value v = read_value(&r);
     skip_space(&r);
     if (r.at < r.end)
