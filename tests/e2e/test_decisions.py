@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import decision_tools as tools
-from cluster import FIXTURES, Cluster, data_url, run
+from api_tools import frozen, send_unread, wait_for, wait_until_idle
+from cluster import FIXTURES, Cluster, data_url, run, wait_until
 from decision_tools import LIMIT, ROUTE, choice, d3_cases, errors, picture, stored
 from mock_hub import NAME, MockHub
 from tensor_files import read_tensors, write_tensors
@@ -33,7 +34,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def d3(serve, folder):
-    flags = ["--max-model-len", CONTEXT, "--max-decision-tokens", 20000]
+    flags = ["--max-model-len", CONTEXT, "--max-decision-tokens", 20000, "--heartbeat-timeout", 600]
     return serve(folder, *flags, "--embedding-cache-bytes", 0, "--deterministic")
 
 
@@ -133,6 +134,17 @@ def test_more_questions_than_run_at_once_keep_their_order(d3):
     answers = d3.call(ROUTE, {"questions": questions})["answers"]
     assert list(answers) == list(questions)
     assert list(answers.values()) == [answers["q70"], answers["q69"]] * 35
+
+
+def test_a_client_that_leaves_takes_its_questions_with_it(d3):
+    body = {"state": " red" * 100, "questions": {f"q{i}": NOUL for i in range(80)}}
+    before = d3.metrics()["tessera_prompt_tokens_total"]
+    with frozen(d3.members("worker")[0]["pid"]):
+        with send_unread(d3, body, ROUTE):
+            wait_until(lambda: d3.members("worker")[0]["running"] > 0, "the questions")
+        wait_for(d3, num_requests_open=0)
+    wait_until_idle(d3)
+    assert d3.metrics()["tessera_prompt_tokens_total"] == before
 
 
 def test_a_prompt_may_reach_the_limit_and_past_it_fails_alone(d3):

@@ -37,7 +37,7 @@ static json_t *decide(const struct service *service, const json_t *line) {
     struct request r;
     struct buf whole = {0};
     struct error err = {0};
-    request_init(&r, service, "", service->model->max_context);
+    request_init(&r, service, "", UINT32_MAX);
     json_t *out = json_pack("{s[] s[]}", "tokens", "prompts");
     if (decision_dialect.read(&r, &http, &whole, &err) != ST_OK)
         json_object_set_new(out, "error", json_string(err.text));
