@@ -18,7 +18,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/notify.h"
 #include "router/api/api.h"
-#include "router/api/decision/model.h"
+#include "router/api/service.h"
 #include "router/runtime/members.h"
 
 #define TICK_NS (100 * NS_PER_MS)
@@ -29,8 +29,7 @@ enum { DESCRIPTORS_FOR_MEMBERS = 512 };
 struct router {
     struct common_options common;
     struct router_options options;
-    struct checkpoint checkpoint;
-    struct prompt_builder *builder;
+    struct service_files files;
     struct http_server *server;
     struct members *members;
     struct api api;
@@ -40,48 +39,6 @@ struct router {
 
 static uint64_t to_ns(double seconds) {
     return (uint64_t)(seconds * 1e9);
-}
-
-/* Takes vLLM's spellings, {"image": 4} and the older image=4. Other media are refused anyway. */
-static enum status read_image_limit(const char *text, uint32_t *limit, struct error *err) {
-    char *json = strncmp(text, "image=", 6) == 0
-                     ? xasprintf("{\"image\": %.*s}", (int)strcspn(text + 6, ","), text + 6)
-                     : xstrdup(text);
-    json_t *object = json_loads(json, 0, NULL);
-    struct fields f = {.object = object, .err = err, .path = "--limit-mm-per-prompt: "};
-    *limit = (uint32_t)fields_int(&f, "image", 0, 65536, 256);
-    if (!json_is_object(object))
-        error_set(err, ST_INVALID, "--limit-mm-per-prompt must be like {\"image\": 4}, not %s",
-                  text);
-    json_decref(object);
-    free(json);
-    return err->code;
-}
-
-static enum status open_model(struct router *r, struct error *err) {
-    const struct router_options *o = &r->options;
-    struct service *service = &r->api.service;
-    if (!r->common.model)
-        return error_set(err, ST_INVALID, "name a MODEL (see --help)");
-    TRY(read_image_limit(o->limit_mm_per_prompt, &service->max_images, err));
-    TRY(checkpoint_open(&r->checkpoint, r->common.model, r->common.revision, err));
-    struct prompt_options prompt = {o->chat_template, o->default_chat_template_kwargs,
-                                    o->mm_processor_kwargs};
-    if (!(r->builder = prompt_builder_open(&r->checkpoint, &prompt, err)))
-        return err->code;
-    service->options = o;
-    service->builder = r->builder;
-    service->model = prompt_builder_model(r->builder);
-    struct answer_frame frame = chat_format_frame(r->builder);
-    struct buf tokens = {0};
-    constraint_vocabulary(service->model->tokenizer, service->model->vocab_size, &frame, &tokens);
-    pb__vocabulary__init(&service->vocabulary);
-    service->vocabulary.tokens = (ProtobufCBinaryData){tokens.len, (uint8_t *)tokens.data};
-    service->fingerprint = r->checkpoint.fingerprint;
-    service->prefix_caching = r->common.enable_prefix_caching;
-    service->root = r->common.model;
-    service->name = o->served_model_name ? o->served_model_name : r->common.model;
-    return decision_model_open(service, &r->checkpoint, r->common.lora, err);
 }
 
 /* As many as were asked for, if the process may open that many files. */
@@ -156,7 +113,7 @@ static enum status open_cluster(struct router *r, struct error *err) {
     r->api.started = time(NULL);
     r->api.readers = task_pool_new(r->server, config.max_cuts);
     r->api.cutters = task_pool_new(r->server, config.max_cuts);
-    r->members = members_open(r->server, r->api.dispatch, &r->common, r->checkpoint.fingerprint,
+    r->members = members_open(r->server, r->api.dispatch, &r->common, r->api.service.fingerprint,
                               r->api.service.model->hidden_size, err);
     return r->members ? ST_OK : err->code;
 }
@@ -213,7 +170,7 @@ static bool is_finished(const struct router *r) {
 }
 
 static enum status serve(struct router *r, struct error *err) {
-    TRY(open_model(r, err));
+    TRY(service_open(&r->api.service, &r->files, &r->common, &r->options, err));
     TRY(open_server(r, err));
     TRY(open_cluster(r, err));
     struct itimerspec every_tick = {clock_timespec(TICK_NS), clock_timespec(TICK_NS)};
@@ -241,11 +198,7 @@ static void close_router(struct router *r) {
     dispatch_free(r->api.dispatch);
     api_keys_free(&r->api.keys);
     web_close(&r->api.web);
-    free(r->api.service.vocabulary.tokens.data);
-    decision_model_close(r->api.service.decision);
-    prompt_builder_close(r->builder);
-    if (r->checkpoint.dir)
-        checkpoint_close(&r->checkpoint);
+    service_close(&r->api.service, &r->files);
 }
 
 /* Before any thread starts, so that all of them leave these signals to the loop. */

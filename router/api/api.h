@@ -34,6 +34,8 @@ void api_handle(void *context, struct http_exchange *x);
 void api_refuse_long_body(void *context, const struct http_request *head, struct buf *reply,
                           struct buf *id);
 bool api_is_authorized(void *context, const char *authorization);
+/* NULL unless the path is that of a POST with a dialect. */
+const struct dialect *api_dialect(const char *path);
 /* Counts an error and ends the exchange with the JSON in `body`. */
 void api_reply_error(struct api *api, struct http_exchange *x, int status, struct buf *body);
 void api_count_error(struct api *api, int status);

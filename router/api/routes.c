@@ -79,6 +79,11 @@ static const struct route *find_route(const char *path) {
     return NULL;
 }
 
+const struct dialect *api_dialect(const char *path) {
+    const struct route *route = find_route(path);
+    return route ? route->dialect : NULL;
+}
+
 /* The decision API has its own words for each refusal. */
 static bool is_decision_path(const char *path) {
     return strncmp(path, "/v1/systemone", 13) == 0 || strncmp(path, "/v1/decisions", 13) == 0;

@@ -27,7 +27,8 @@ static enum status agree_on_weights(struct members *m, const Pb__Hello *hello, s
     }
     if ((bool)hello->deterministic != m->deterministic)
         return error_set(err, ST_INVALID,
-                         "this %s runs %s --deterministic, unlike the router's first member; to change that, restart the router",
+                         "this %s runs %s --deterministic, unlike the router's first member; to "
+                         "change that, restart the router",
                          pool_role_name(hello->role), hello->deterministic ? "with" : "without");
     if (strcmp(hello->weights, m->weights) == 0)
         return ST_OK;

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 from PIL import Image
 
 import schemas
-from api_tools import multipart
-from cluster import FIXTURES
+from api_tools import CHAT, multipart
+from cluster import BUILD, FIXTURES, data_url
+from decision_tools import CUA, d3_cases, write_backbone, write_d3
+from scripted import random_model, spell
 
 Seeds = Iterator[bytes]
 SEEDS: dict[str, Callable[[], Seeds]] = {}
@@ -178,3 +181,106 @@ def grammar_seeds() -> Seeds:
     yield b"".join(packed + [struct.pack("<4B4I", *edge) for edge in edges])
     tokens = [b" a", b"a", b"a", b"ab", "é".encode()]
     yield b"".join(struct.pack("<IB", i, len(token)) + token for i, token in enumerate(tokens))
+
+
+@fuzzer
+def router_wire_seeds() -> Seeds:
+    key, load = {1: 1, 2: 1}, {1: 1, 3: 2, 5: 9, 6: 100, 10: 6}
+    want = {23: {1: key, 2: [0, 1]}}
+    tiles = [{11: {1: 1, 2: tile, 4: bytes(16)}} for tile in (0, 1)]
+    outputs = [{1: key, 2: 1, 3: index, 4: 7, 6: [7], 7: [-1.0], 12: 1} for index in range(3)]
+    ending = {25: {1: {1: key, 8: 1}, 2: load}}
+    yield released_messages()
+    yield exchange(want, *tiles, {25: {1: outputs, 2: load}}, {26: {1: bytes(8)}}, ending)
+    yield exchange(
+        want, {12: {1: 1, 3: 1}}, {25: {1: {1: key, 8: 3}, 2: load}}, {2: {1: 1}}, {6: {}}
+    )
+
+
+@fuzzer
+def pyjson_seeds() -> Seeds:
+    text = (
+        '{"b": [1e-5, -0, 123456789012345678901, 1e999, true], "a": {"\\ud83d\\ude00é\\n": null}}'
+    )
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+        yield text.encode(encoding)
+    yield text.replace("1e999", "2.5e16").encode()
+
+
+def write_models() -> None:
+    """Those that request_fuzz.c opens."""
+    folder = BUILD / "fuzz" / "models"
+    shutil.rmtree(folder, ignore_errors=True)
+    for style in ("tags", "actions"):
+        random_model(folder, style)
+    write_d3(folder / "d3")
+    write_backbone(folder / "cua")
+    (folder / "screen").symlink_to("cua")
+    (folder / "minicpm").symlink_to(FIXTURES / "tiny-minicpm-4.7")
+    (folder / "smolvlm").symlink_to(FIXTURES / "tiny-smolvlm")
+
+
+def posting(model: str, path: str, body: object, answer: str = "I see") -> bytes:
+    return f"{model} {path} json\n".encode() + dumps(body) + b"\0" + answer.encode()
+
+
+def tool_requests(style: str) -> Seeds:
+    properties = {"city": {"type": "string"}, "days": {"anyOf": [{"type": "integer"}, {}]}}
+    tool = {"name": "rain", "parameters": {"type": "object", "properties": properties}}
+    call = {"id": "1", "type": "function", "function": {"name": "rain", "arguments": '{"a":1}'}}
+    messages = [
+        {"role": "developer", "content": "Be brief"},
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": None, "reasoning": "Ask", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "No"}]},
+    ]
+    body = {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+    answer = spell(style, "Hm é", "So", [("rain", {"city": 'O"slo', "days": [1, {"a": None}]})])
+    for fields in (
+        {"stream": True, "n": 2, "stream_options": {"include_usage": True}},
+        {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "low"},
+        {"chat_template_kwargs": {"enable_thinking": False}, "continue_final_message": True},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": properties["days"]}}},
+    ):
+        yield posting(style, CHAT, body | fields, answer)
+
+
+def embeds_request() -> bytes:
+    header, data = tensors(
+        input_ids=("I32", [2], struct.pack("<2i", 70, 71)), position_ids=("I32", [3, 2], bytes(24))
+    )
+    file = struct.pack("<Q", len(header)) + header + data
+    body, headers = multipart(("embeds", file), ("model_kwargs", "{}"))
+    return f"minicpm /generate {headers['Content-Type']}\n".encode() + body
+
+
+@fuzzer
+def request_seeds() -> Seeds:
+    write_models()
+    url = data_url(picture_file())
+    parts = [
+        {"type": "image_url", "image_url": {"url": url, "detail": "low"}},
+        {"type": "image", "image": url.replace("+", "%2B"), "max_pixels": 9000, "max_tiles": 2},
+        {"type": "text", "text": "What?"},
+    ]
+    looking = {"messages": [{"role": "user", "content": parts}], "mm_processor_kwargs": {}}
+    settings = {"stop": ["ee", "é"], "logit_bias": {"7": 1}, "max_tokens": 9, "min_tokens": 1}
+    settings |= {"stop_token_ids": [3], "seed": 1, "top_p": 0.5, "cache_salt": "s", "priority": 1}
+    for model in ("tags", "minicpm", "smolvlm"):
+        yield posting(model, CHAT, looking | settings | {"logprobs": True, "top_logprobs": 2})
+    yield from tool_requests("tags")
+    yield from tool_requests("actions")
+    yield posting("tags", "/v1/completions", {"prompt": [1, 70], "logprobs": 1, "stream": True})
+    yield posting("tags", "/tokenize", {"prompt": "<|IMG_PATCH|>", "images": [url]})
+    yield posting("tags", "/detokenize", {"tokens": [70, 200]})
+    yield posting("minicpm", "/encode", looking)
+    generate = {"text": "a", "images": [url], "input_modalities": "text,image"}
+    yield posting("tags", "/generate", generate | {"model_kwargs": settings})
+    yield embeds_request()
+    decision = d3_cases()["three types"]
+    yield posting("d3", "/v1/systemone", decision | {"state": [1.5, None], "images": [url]})
+    questions = {"q": {"type": "choice", "instructions": "Go", "criteria": {"a": "A", "b": None}}}
+    for model, state in (("cua", "a button"), ("screen", {"image": url})):
+        yield posting(
+            model, "/v1/decisions", {"model": CUA, "state": state, "questions": questions}
+        )
