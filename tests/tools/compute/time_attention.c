@@ -33,7 +33,8 @@ static struct tensor fill(struct device *d, struct tensor t) {
 /* The index-th matrix of this shape in a pool, wrapping around. */
 static struct tensor view(struct tensor pool, uint32_t rows, uint32_t cols, uint32_t index) {
     struct tensor t = tensor_reshape(pool, rows, cols);
-    return tensor_rows(t, (uint32_t)(index % (tensor_bytes(pool) / tensor_bytes(t))) * rows, rows);
+    size_t count = tensor_bytes(pool) / MAX(tensor_bytes(t), 1);
+    return tensor_rows(t, (uint32_t)(index % MAX(count, 1)) * rows, rows);
 }
 
 static bool read_shape(const char *text, struct shape *s) {
