@@ -52,8 +52,8 @@ void minicpm_v_tower_load(struct tower *t, const struct tower_source *src) {
             fields_fail(&src->config, "insert_layer_id", "is past the tower's %u layers",
                         t->n_layers);
         t->early.attention = siglip_attention_load(w, t->width, t->final_norm.eps);
-        t->early.mlp = merge_load(w, joined, JOINED * t->layers[0].mlp.expand.weight.rows, t->width,
-                                  ACT_GELU_TANH, t->final_norm.eps);
+        t->early.mlp = merge_load(w, joined, JOINED * t->mlp_width, t->width, ACT_GELU_TANH,
+                                  t->final_norm.eps);
     } else {
         weights_skip(w, "");
     }

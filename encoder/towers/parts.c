@@ -4,7 +4,7 @@
 
 #include "lib/checkpoint/settings.h"
 
-enum { MAX_TILE_SIZE = 2048, MAX_PATCH = 64 };
+enum { MAX_TILE_SIZE = 2048, MAX_PATCH = 64, MLP_GRAIN = 64 };
 
 const struct pixel_defaults PIXELS_CLIP = {{0.48145466F, 0.4578275F, 0.40821073F},
                                            {0.26862954F, 0.26130258F, 0.27577711F}};
@@ -72,6 +72,19 @@ struct affine affine_load(struct weights *w, const char *name, uint32_t rows, ui
     return a;
 }
 
+void tower_mlp_load(struct tower_mlp *mlp, struct weights *w, const char *expand,
+                    const char *contract, uint32_t width, uint32_t middle) {
+    uint32_t padded = ROUND_UP(middle, MLP_GRAIN);
+    mlp->act = ACT_GELU_TANH;
+    mlp->expand = affine_room(w, expand, padded, width);
+    fill_affine(w, expand,
+                (struct affine){tensor_rows(mlp->expand.weight, 0, middle),
+                                tensor_cols(mlp->expand.bias, 0, middle)});
+    mlp->contract = affine_room(w, contract, width, padded);
+    fill_affine(w, contract,
+                (struct affine){tensor_cols(mlp->contract.weight, 0, middle), mlp->contract.bias});
+}
+
 struct norm layer_norm_load(struct weights *w, const char *name, uint32_t n, float eps) {
     return weights_norm(w, name, n, NORM_LAYER, eps, true);
 }
@@ -93,7 +106,8 @@ bool siglip_load(struct tower *t, const struct tower_source *src, const char *pr
     struct fields vision = fields_child(&src->config, "vision_config");
     uint32_t width = t->width =
         setting_width(&vision, "hidden_size", NORM_MAX_COLS, defaults->width);
-    uint32_t mlp = setting_width(&vision, "intermediate_size", SETTING_MAX_WIDTH, 3072);
+    uint32_t mlp = t->mlp_width =
+        setting_width(&vision, "intermediate_size", SETTING_MAX_WIDTH, 3072);
     uint32_t patch = setting_count(&vision, "patch_size", MAX_PATCH, defaults->patch);
     float eps = (float)fields_number(&vision, "layer_norm_eps", 0, 1, 1e-6);
     t->heads.q = setting_count(&vision, "num_attention_heads", width, defaults->heads);
@@ -111,9 +125,7 @@ bool siglip_load(struct tower *t, const struct tower_source *src, const char *pr
         weights_scope(w, "%sencoder.layers.%u.", prefix, i);
         l->attention = siglip_attention_load(w, width, eps);
         l->mlp.norm = layer_norm_load(w, "layer_norm2", width, eps);
-        l->mlp.expand = affine_load(w, "mlp.fc1", mlp, width);
-        l->mlp.act = ACT_GELU_TANH;
-        l->mlp.contract = affine_load(w, "mlp.fc2", width, mlp);
+        tower_mlp_load(&l->mlp, w, "mlp.fc1", "mlp.fc2", width, mlp);
     }
     weights_scope(w, "%s", prefix);
     t->patch_embedding.weight = weights_convolution(w, "embeddings.patch_embedding.weight",

@@ -17,6 +17,10 @@ bool tower_configure(struct tower *t, const struct tower_source *src, const stru
 
 /* Reads <name>.weight and <name>.bias. */
 struct affine affine_load(struct weights *w, const char *name, uint32_t rows, uint32_t cols);
+/* Reads all of a layer's MLP but its norm. Zeros pad the middle until its rows start on cache
+ * lines, which SigLIP's 4,304 do not. */
+void tower_mlp_load(struct tower_mlp *mlp, struct weights *w, const char *expand,
+                    const char *contract, uint32_t width, uint32_t middle);
 /* A LayerNorm with its bias. */
 struct norm layer_norm_load(struct weights *w, const char *name, uint32_t n, float eps);
 

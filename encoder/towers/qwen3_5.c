@@ -45,7 +45,8 @@ static bool configure(struct tower *t, const struct tower_source *src,
 
 void qwen3_5_tower_load(struct tower *t, const struct tower_source *src) {
     struct fields vision = fields_child(&src->config, "vision_config");
-    uint32_t mlp = setting_width(&vision, "intermediate_size", SETTING_MAX_WIDTH, 4304);
+    uint32_t mlp = t->mlp_width =
+        setting_width(&vision, "intermediate_size", SETTING_MAX_WIDTH, 4304);
     uint32_t hidden = setting_width(&vision, "out_hidden_size", NORM_MAX_COLS, 3584);
     struct fields text = fields_child(&src->config, "text_config");
     if (hidden != setting_width(&text, "hidden_size", NORM_MAX_COLS, hidden))
@@ -66,9 +67,7 @@ void qwen3_5_tower_load(struct tower *t, const struct tower_source *src) {
         l->attention.qkv = affine_load(w, "attn.qkv", 3 * width, width);
         l->attention.out = affine_load(w, "attn.proj", width, width);
         l->mlp.norm = layer_norm_load(w, "norm2", width, EPS);
-        l->mlp.expand = affine_load(w, "mlp.linear_fc1", mlp, width);
-        l->mlp.act = ACT_GELU_TANH;
-        l->mlp.contract = affine_load(w, "mlp.linear_fc2", width, mlp);
+        tower_mlp_load(&l->mlp, w, "mlp.linear_fc1", "mlp.linear_fc2", width, mlp);
     }
     struct patchify_op *p = &t->patchify;
     weights_scope(w, "model.visual.");

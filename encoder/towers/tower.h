@@ -43,6 +43,7 @@ enum table_lookup {
 struct tower {
     struct device *dev;
     uint32_t width, n_layers;
+    uint32_t mlp_width; /* as it is stored: the layers' is padded */
     struct heads heads;
     uint32_t tile_size;    /* every tile is a square of this many pixels a side; 0: any shape */
     uint32_t tile_patches; /* the most that the family's image processor puts in one tile */
