@@ -14,6 +14,8 @@
  * beat is due, and the two ends do not beat together. */
 enum { BEATS_PER_TIMEOUT = 10, SILENT_BEATS_LIMIT = BEATS_PER_TIMEOUT + 2 };
 
+enum { SMALL_FRAME_BYTES = 16 << 10 };
+
 static const size_t max_message_bytes[LANE_COUNT] = {LINK_MAX_CONTROL_BYTES, LINK_MAX_BULK_BYTES};
 
 /* One lane, with a thread for each direction. */
@@ -93,7 +95,7 @@ static void *write_lane(void *arg) {
     struct channel *c = arg;
     struct link *link = c->link;
     pthread_mutex_lock(&link->lock);
-    while (link->phase != PHASE_ENDED) {
+    while (link->phase != PHASE_ENDED || (c->first && c->first->begun)) {
         const struct frame *frame = c->first;
         if (!frame) {
             pthread_cond_wait(&c->queued, &link->lock);
@@ -122,6 +124,9 @@ static void enqueue(struct channel *c, struct frame *frame) {
         free(frame);
         return;
     }
+    /* A request or a token need not wait for the writer to wake. */
+    if (!c->first && frame->size <= SMALL_FRAME_BYTES)
+        wire_begin(c->wire, frame);
     c->queued_bytes += frame->size;
     *(c->first ? &c->last->next : &c->first) = frame;
     c->last = frame;

@@ -5,6 +5,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "lib/base/clock.h"
@@ -19,7 +20,7 @@
 #include "proto/member_pages.h"
 
 enum {
-    POLL_US = 10, /* the kernel adds its timer slack of 50 */
+    POLL_US = 25,
     TICK_MS = 100,
     LOAD_EVERY_MS = 50, /* for a router that has no part in the steps */
     LEAST_DEFAULT_PATIENCE_S = 5,
@@ -329,6 +330,7 @@ void member_join(struct member *m, const Pb__Hello *hello, member_progress *prog
                  const void *device) {
     m->hello = *hello;
     complete_hello(m);
+    prctl(PR_SET_TIMERSLACK, NS_PER_US); /* or each poll of the device would come 50 us late */
     m->progress = progress;
     m->device = device;
     pthread_mutex_lock(&m->lock);

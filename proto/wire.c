@@ -63,6 +63,7 @@ struct frame *wire_pack(const ProtobufCMessage *message) {
     if (!frame)
         return NULL;
     frame->next = NULL;
+    frame->begun = false;
     frame->size = WIRE_LENGTH_BYTES + size;
     memcpy(frame->bytes, &length, WIRE_LENGTH_BYTES);
     protobuf_c_message_pack(message, frame->bytes + WIRE_LENGTH_BYTES);
@@ -142,16 +143,18 @@ enum status wire_dial(struct wire *w, const struct address *address, struct erro
     return code == 0 ? ST_OK : error_set(err, ST_UNAVAILABLE, "%s", nng_strerror(code));
 }
 
-/* Reads or writes some of the bytes, by which of its two operations it is given. */
-static enum status transfer(struct wire *w, nng_aio *aio, void *data, size_t *size,
-                            struct error *err) {
-    int code = NNG_ETIMEDOUT;
-    if (set_timeout(w, aio)) {
-        nng_aio_set_iov(aio, 1, &(nng_iov){data, *size});
-        (aio == w->in ? nng_stream_recv : nng_stream_send)(w->stream, aio);
-        nng_aio_wait(aio);
-        code = nng_aio_result(aio);
-    }
+/* Starts to read or write some of the bytes, by which of its two operations it is given. */
+static bool start_transfer(struct wire *w, nng_aio *aio, void *data, size_t size) {
+    if (!set_timeout(w, aio))
+        return false;
+    nng_aio_set_iov(aio, 1, &(nng_iov){data, size});
+    (aio == w->in ? nng_stream_recv : nng_stream_send)(w->stream, aio);
+    return true;
+}
+
+static enum status end_transfer(nng_aio *aio, bool started, size_t *size, struct error *err) {
+    nng_aio_wait(aio);
+    int code = started ? nng_aio_result(aio) : NNG_ETIMEDOUT;
     *size = nng_aio_count(aio);
     if (code != 0)
         return error_set(err, ST_UNAVAILABLE,
@@ -161,7 +164,7 @@ static enum status transfer(struct wire *w, nng_aio *aio, void *data, size_t *si
 
 static enum status read_some(void *context, void *data, size_t *size, struct error *err) {
     struct wire *w = context;
-    TRY(transfer(w, w->in, data, size, err));
+    TRY(end_transfer(w->in, start_transfer(w, w->in, data, *size), size, err));
     w->heard = true;
     return ST_OK;
 }
@@ -169,8 +172,8 @@ static enum status read_some(void *context, void *data, size_t *size, struct err
 static enum status write_all(void *context, const void *data, size_t size, struct error *err) {
     struct wire *w = context;
     for (size_t done = 0, n; done < size; done += n) {
-        n = size - done;
-        TRY(transfer(w, w->out, (char *)data + done, &n, err));
+        bool started = start_transfer(w, w->out, (char *)data + done, size - done);
+        TRY(end_transfer(w->out, started, &n, err));
     }
     return ST_OK;
 }
@@ -181,9 +184,16 @@ enum status wire_start_tls(struct wire *w, SSL_CTX *settings, const char *host, 
     return w->tls ? ST_OK : err->code;
 }
 
+void wire_begin(struct wire *w, struct frame *frame) {
+    frame->begun = !w->tls && start_transfer(w, w->out, frame->bytes, frame->size);
+}
+
 enum status wire_write(struct wire *w, const struct frame *frame, struct error *err) {
+    size_t done = 0;
+    if (frame->begun)
+        TRY(end_transfer(w->out, true, &done, err));
     return w->tls ? tls_write_all(w->tls, frame->bytes, frame->size, err)
-                  : write_all(w, frame->bytes, frame->size, err);
+                  : write_all(w, frame->bytes + done, frame->size - done, err);
 }
 
 enum status wire_send(struct wire *w, const ProtobufCMessage *message, struct error *err) {

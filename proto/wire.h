@@ -25,6 +25,7 @@ nng_stream_listener *wire_listen(struct address *address, struct error *err);
 struct frame {
     struct frame *next; /* for whoever queues it */
     size_t size;
+    bool begun;
     uint8_t bytes[];
 };
 
@@ -54,6 +55,9 @@ enum status wire_accept(struct wire *w, nng_stream_listener *listener, struct er
 enum status wire_dial(struct wire *w, const struct address *address, struct error *err);
 /* See tls_start. */
 enum status wire_start_tls(struct wire *w, SSL_CTX *settings, const char *host, struct error *err);
+/* The one call that does not wait: while nothing else is being written, it may put the frame on its
+ * way. If the frame is then `begun`, wire_write must follow before it is freed. */
+void wire_begin(struct wire *w, struct frame *frame);
 enum status wire_write(struct wire *w, const struct frame *frame, struct error *err);
 enum status wire_send(struct wire *w, const ProtobufCMessage *message, struct error *err);
 /* NULL on failure. Only after ST_INVALID, a malformed message, can the next one be read. */

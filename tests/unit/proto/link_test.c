@@ -160,7 +160,7 @@ static Pb__Welcome *raw_hello(struct world *w, enum lane lane, const Pb__Hello *
 static void raw_write(struct world *w, enum lane lane, uint32_t length, const void *bytes,
                       size_t n) {
     struct frame *frame = xmalloc(sizeof *frame + sizeof length + n);
-    frame->size = sizeof length + n;
+    *frame = (struct frame){.size = sizeof length + n};
     for (size_t i = 0; i < sizeof length; i++)
         frame->bytes[i] = (uint8_t)(length >> 8 * i);
     memcpy(frame->bytes + sizeof length, bytes, n);
