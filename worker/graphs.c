@@ -46,11 +46,11 @@ static bool pad_prompts(struct step_size *size, uint32_t most_tokens, uint32_t m
 
 bool graphs_pad(const struct graphs *g, struct step_size *size, uint32_t most_tokens,
                 uint32_t most_seqs) {
-    if (!g->enabled)
+    if (!g->on_gpu)
         return false;
     if (size->n_single == size->n_seqs)
-        return pad_decodes(size, most_seqs);
-    return size->n_single == 0 && pad_prompts(size, most_tokens, most_seqs);
+        return !g->eager && pad_decodes(size, most_seqs);
+    return size->n_single == 0 && pad_prompts(size, most_tokens, most_seqs) && !g->eager;
 }
 
 static struct recording *find(const struct graphs *g, struct step_size size, bool variant) {

@@ -5,14 +5,15 @@
 #include "worker/step_tables.h"
 
 struct graphs {
-    bool enabled;
+    bool on_gpu, eager;
     struct recording *recordings;
     size_t count, capacity;
     uint32_t n_prompts; /* graphs of prompts among them */
 };
 
 void graphs_fini(struct graphs *g);
-/* Pads a size to one that is replayed, within a step's limits. False if there is none. */
+/* Pads a size to one that is replayed, within a step's limits. False if the step is not to be
+ * replayed. Eager prompts are padded too, since the size chooses kernels and so how they round. */
 bool graphs_pad(const struct graphs *g, struct step_size *size, uint32_t most_tokens,
                 uint32_t most_seqs);
 /* Stands for queue(context), which must queue the same ops for the same padded size and `variant`.

@@ -138,7 +138,7 @@ static enum status start(struct runner *r, const struct checkpoint *ckpt,
                          struct error *err) {
     struct runner_info *info = &r->info;
     choose_limits(r, ckpt, config);
-    r->graphs.enabled = r->dev->is_gpu && !device->enforce_eager;
+    r->graphs = (struct graphs){.on_gpu = r->dev->is_gpu, .eager = device->enforce_eager};
     r->model =
         model_load(ckpt, r->dev, device->load_format == LOAD_DUMMY, runner_most_tokens(info), err);
     if (!r->model)
