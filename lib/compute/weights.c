@@ -11,6 +11,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
 #include "lib/checkpoint/quantization.h"
+#include "lib/compute/cpu/cpu.h"
 #include "lib/compute/transfer.h"
 
 #define ROOT "model."
@@ -230,7 +231,10 @@ static struct part vector_part(struct tensor to, float mean) {
 static struct tensor room(struct weights *w, enum dtype type, uint32_t rows, uint32_t cols) {
     if (w->error.code != ST_OK)
         return (struct tensor){.type = type, .rows = rows, .cols = cols};
-    return device_tensor(w->dev, type, rows, cols);
+    struct tensor t = device_tensor(w->dev, type, rows, cols);
+    if (t.data && !w->dev->is_gpu)
+        cpu_prefer_huge_pages(t);
+    return t;
 }
 
 /* Tensors that are joined share their name's first word, so they share an answer too. */

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "lib/base/mem.h"
 #include "lib/compute/cpu/kernels.h"
@@ -15,6 +16,12 @@ static void cpu_close(struct device *d) {
 static void *cpu_alloc(struct device *d, size_t bytes, bool host) {
     (void)d, (void)host;
     return calloc(bytes, 1);
+}
+
+void cpu_prefer_huge_pages(struct tensor t) {
+    const size_t page = 2 << 20, before = -(uintptr_t)t.data % page;
+    if (tensor_bytes(t) >= before + page)
+        madvise((char *)t.data + before, (tensor_bytes(t) - before) / page * page, MADV_HUGEPAGE);
 }
 
 static void cpu_release(struct device *d, void *memory, bool host) {

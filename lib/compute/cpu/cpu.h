@@ -6,3 +6,5 @@
 
 /* With 0 threads, the group's ranks divide the cores that the process may use. Never fails. */
 struct device *cpu_open(uint32_t threads, const struct group *group);
+/* For a tensor, not yet written, that will be read whole again and again. Only a hint. */
+void cpu_prefer_huge_pages(struct tensor t);

@@ -45,9 +45,12 @@ INLINE void finish_row(const struct linear_op *op, float *sums, const float *bia
         store8(sums + j, low);
         store8(sums + HALF_PANEL + j, high);
     }
-    for (uint32_t j = 0; op->act == ACT_GELU && j < n; j++)
-        sums[j] *= 0.5F * erfcf(-sums[j] * (float)M_SQRT1_2);
-    for (uint32_t j = 0; j < n; j++)
+    for (uint32_t i = 0; op->act == ACT_GELU && i < n; i++)
+        sums[i] *= 0.5F * erfcf(-sums[i] * (float)M_SQRT1_2);
+    uint32_t j = 0;
+    for (; j + LANES <= n; j += LANES)
+        store8(y + j, op->accumulate ? load8(y + j) + load8(sums + j) : load8(sums + j));
+    for (; j < n; j++)
         y[j] = op->accumulate ? y[j] + sums[j] : sums[j];
 }
 
