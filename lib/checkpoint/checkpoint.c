@@ -23,12 +23,15 @@ static enum status append_json(struct buf *out, const json_t *value, struct erro
     return ST_OK;
 }
 
-static enum status take_fingerprint(struct checkpoint *ckpt, struct error *err) {
+/* The fingerprint starts empty, so that of config.json alone is the digest of its content. */
+static enum status add_to_fingerprint(struct checkpoint *ckpt, const json_t *config,
+                                      struct error *err) {
     struct buf text = {0};
-    TRY(append_json(&text, ckpt->config, err));
+    buf_puts(&text, ckpt->fingerprint);
+    enum status status = append_json(&text, config, err);
     digest_hex(text.data, text.len, ckpt->fingerprint);
     buf_free(&text);
-    return ST_OK;
+    return status;
 }
 
 static enum status read_decision_config(struct checkpoint *ckpt, struct error *err) {
@@ -43,6 +46,8 @@ static enum status read_decision_config(struct checkpoint *ckpt, struct error *e
         &f, "attention_mode", (const char *const[]){"causal", "noncausal_full_attention", NULL});
     ckpt->readout_is_bf16 =
         setting_choice(&f, "readout_dtype", (const char *const[]){"float32", "bfloat16", NULL});
+    if (err->code == ST_OK)
+        add_to_fingerprint(ckpt, config, err);
     json_decref(config);
     return err->code;
 }
@@ -52,8 +57,8 @@ static enum status read_config(struct checkpoint *ckpt, struct error *err) {
     ckpt->model_type = json_string_value(json_object_get(ckpt->config, "model_type"));
     if (!ckpt->model_type)
         return error_set(err, ST_INVALID, "%s/config.json names no model_type", ckpt->dir);
-    TRY(read_decision_config(ckpt, err));
-    return take_fingerprint(ckpt, err);
+    TRY(add_to_fingerprint(ckpt, ckpt->config, err));
+    return read_decision_config(ckpt, err);
 }
 
 enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const char *revision,
@@ -65,6 +70,17 @@ enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const ch
     enum status status = read_config(ckpt, err);
     if (status != ST_OK)
         checkpoint_close(ckpt);
+    return status;
+}
+
+enum status checkpoint_note_adapter(struct checkpoint *ckpt, const char *lora, struct error *err) {
+    if (!lora)
+        return ST_OK;
+    json_t *config;
+    if (json_read_file(lora, "adapter_config.json", &config, err) != ST_OK)
+        return error_prefix(err, "--lora");
+    enum status status = add_to_fingerprint(ckpt, config, err);
+    json_decref(config);
     return status;
 }
 
@@ -141,14 +157,13 @@ static enum status open_files(struct checkpoint *ckpt, bool dummy, const char *l
 
 enum status checkpoint_open_weights(struct checkpoint *ckpt, bool dummy, const char *lora,
                                     struct error *err) {
+    TRY(checkpoint_note_adapter(ckpt, lora, err));
     TRY(open_files(ckpt, dummy, lora, err));
     struct buf content = {0};
     buf_append(&content, &dummy, sizeof dummy);
     enum status status = append_image_settings(&content, ckpt, err);
     append_samples(&content, ckpt->weights);
     append_samples(&content, ckpt->readout);
-    if (ckpt->has_readout)
-        buf_printf(&content, "%d %d", ckpt->bidirectional, ckpt->readout_is_bf16);
     adapter_identify(ckpt->adapter, &content);
     digest_hex(content.data, content.len, ckpt->weights_digest);
     buf_free(&content);

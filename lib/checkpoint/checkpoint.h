@@ -13,7 +13,7 @@ struct checkpoint {
     char *dir;
     json_t *config;
     const char *model_type;         /* borrowed from config */
-    char fingerprint[DIGEST_CHARS]; /* of the config's content; peers must agree on it */
+    char fingerprint[DIGEST_CHARS]; /* of the configs' content; peers must agree on it */
 
     /* From decision_config.json, which marks a checkpoint with a readout in place of a head. */
     bool has_readout, bidirectional;
@@ -30,6 +30,9 @@ struct checkpoint {
 enum status checkpoint_open(struct checkpoint *ckpt, const char *model, const char *revision,
                             struct error *err);
 void checkpoint_close(struct checkpoint *ckpt);
+/* Adds to the fingerprint the settings of the adapter in the folder `lora`, unless that is NULL.
+ * For a program that loads no weights: checkpoint_open_weights does it too. */
+enum status checkpoint_note_adapter(struct checkpoint *ckpt, const char *lora, struct error *err);
 
 /* False for a language-only checkpoint: one with no vision_config, or with language_model_only. */
 bool checkpoint_has_tower(const struct checkpoint *ckpt);

@@ -37,6 +37,7 @@ enum status service_open(struct service *service, struct service_files *files,
         return error_set(err, ST_INVALID, "name a MODEL (see --help)");
     TRY(read_image_limit(o->limit_mm_per_prompt, &service->max_images, err));
     TRY(checkpoint_open(&files->checkpoint, common->model, common->revision, err));
+    TRY(checkpoint_note_adapter(&files->checkpoint, common->lora, err));
     struct prompt_options prompt = {o->chat_template, o->default_chat_template_kwargs,
                                     o->mm_processor_kwargs};
     if (!(files->builder = prompt_builder_open(&files->checkpoint, &prompt, err)))

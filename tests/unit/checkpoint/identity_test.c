@@ -84,6 +84,7 @@ static void test_an_adapter_counts_among_the_weights(void **state) {
                                   identify_adapted(2, 2)};
     for (size_t i = 0; i < COUNT_OF(others); i++)
         assert_string_not_equal(first.weights_digest, others[i].weights_digest);
+    assert_string_not_equal(first.fingerprint, others[0].fingerprint);
 }
 
 int main(void) {
