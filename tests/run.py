@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 from xml.etree import ElementTree
 
 HANG_SECONDS = 600
@@ -40,12 +41,12 @@ def run_unit_test(program: str) -> Counter[str]:
     return counts
 
 
-def run_pytest() -> Counter[str]:
+def run_pytest(tests: str, output: IO[str] | None = None) -> Counter[str]:
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "tests/fuzz", "tests/e2e"]
-        status = subprocess.run([*command, f"--junit-xml={report}"]).returncode
+        command = [sys.executable, "-m", "pytest", tests]
+        status = subprocess.run([*command, f"--junit-xml={report}"], stdout=output).returncode
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
             marks = {child.tag for child in case}
             if marks & {"failure", "error"}:
@@ -58,7 +59,12 @@ def run_pytest() -> Counter[str]:
 def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         counts = sum(pool.map(run_unit_test, sys.argv[1:]), Counter[str]())
-    counts += run_pytest()
+    # The end-to-end tests mostly wait, which leaves a core for the fuzzers.
+    with ThreadPoolExecutor() as pool, tempfile.TemporaryFile("w+") as output:
+        fuzzing = pool.submit(run_pytest, "tests/fuzz", output)
+        counts += run_pytest("tests/e2e") + fuzzing.result()
+        output.seek(0)
+        print(output.read(), end="")
     if counts["skipped"]:
         print(f"{counts['skipped']} skipped")
     print(f"{counts['passed']} passed, {counts['failed']} failed")

@@ -1,4 +1,4 @@
-"""The API page's examples, the OpenAPI file and the page about vLLM all say what the server does."""
+"""The API page's examples, the OpenAPI file and the page about vLLM say what the server does."""
 
 import contextlib
 import io

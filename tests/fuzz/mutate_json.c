@@ -79,8 +79,8 @@ static void graft(json_t *container) {
 
 static void nudge(struct spot spot) {
     if (json_is_number(spot.value)) {
-        uint64_t step = below(17) - 8;
-        replace(spot, json_integer((json_int_t)((uint64_t)json_integer_value(spot.value) + step)));
+        uint64_t near = (uint64_t)json_integer_value(spot.value) + below(17) - 8;
+        replace(spot, json_integer((json_int_t)near));
     } else if (json_is_string(spot.value)) {
         size_t len = json_string_length(spot.value);
         uint8_t *text = memcpy(xmalloc(len + STRING_GROWTH), json_string_value(spot.value), len);

@@ -1,5 +1,6 @@
 /* A tokenizer.json, a NUL and a text. With no file, the text goes through a byte-level tokenizer,
  * which must give it back whole. */
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,6 +39,17 @@ static void try_text(const char *text, size_t len) {
     buf_free(&back);
 }
 
+/* A valid id in the millions makes tables so long that little else would get tried. */
+static bool has_costly_id(struct piece file) {
+    size_t digits = 0;
+    for (size_t i = 0; i < file.len; i++) {
+        if (digits >= 5 && digits <= 7 && strchr(",}", file.data[i]))
+            return true;
+        digits = isdigit((unsigned char)file.data[i]) ? digits + 1 : 0;
+    }
+    return false;
+}
+
 static void try_file(struct piece file, const char *text, size_t len) {
     struct error err = {0};
     struct tokenizer *tok = tokenizer_parse(file.data, file.len, &err);
@@ -52,10 +64,10 @@ static void try_file(struct piece file, const char *text, size_t len) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct piece file = fuzz_take(&data, &size, '\0');
-    if (file.len)
-        try_file(file, (const char *)data, size);
-    else
+    if (!file.len)
         try_text((const char *)data, size);
+    else if (!has_costly_id(file))
+        try_file(file, (const char *)data, size);
     free(file.data);
     return 0;
 }
