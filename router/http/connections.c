@@ -4,6 +4,7 @@
 #include <sys/queue.h>
 
 #include "lib/base/clock.h"
+#include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "router/http/internal.h"
 
@@ -22,6 +23,7 @@ struct connection {
     h2o_socket_cb held_reader; /* h2o's, while its upload is held back */
     int lingering_fd;          /* a copy that outlives h2o's socket, or -1 */
     uint64_t lingers_until;    /* 0 while the socket is h2o's */
+    bool lent;                 /* a handler has its body, and counts that itself */
     bool hung_up;
 };
 
@@ -63,6 +65,10 @@ static void start_lingering(struct connection *c) {
 
 static struct connection *connection_of(h2o_req_t *req) {
     return req->conn->callbacks->get_socket(req->conn)->on_close.data;
+}
+
+void connections_lend_body(h2o_req_t *req, bool lent) {
+    connection_of(req)->lent = lent;
 }
 
 void connections_linger(h2o_req_t *req) {
@@ -134,9 +140,11 @@ static void hold(struct connection *c, bool held) {
     }
 }
 
+/* A body's buffer outlives its handler while the reply waits for the client, and for as long as any
+ * byte of another request follows it. Buffers grow by doubling. */
 static size_t uploaded_bytes(const struct connection *c) {
-    bool uploading = c->held_reader || h2o_socket_is_reading(c->socket);
-    return uploading ? c->socket->input->size : 0;
+    const h2o_buffer_t *input = c->socket->input;
+    return c->lent ? 0 : MAX(input->size, input->capacity / 2);
 }
 
 static void hang_up(struct connection *c) {
@@ -179,7 +187,8 @@ void connections_pace_uploads(struct connections *all) {
     if (full)
         h2o->globalconf->http1.callbacks.foreach_request(h2o, drop_if_unauthorized, all);
     TAILQ_FOREACH(c, &all->list, entry) {
-        if (uploaded_bytes(c) <= SMALL_UPLOAD_BYTES || c->hung_up)
+        bool reading = c->held_reader || h2o_socket_is_reading(c->socket);
+        if (uploaded_bytes(c) <= SMALL_UPLOAD_BYTES || c->hung_up || !reading)
             continue;
         hold(c, full && !oldest);
         oldest = false;

@@ -111,6 +111,7 @@ struct http_exchange *exchange_new(struct exchanges *all, h2o_req_t *req, bool f
     x->request.foreign = foreign;
     *(struct http_exchange **)h2o_mem_alloc_shared(&req->pool, sizeof x, on_request_disposed) = x;
     all->open++;
+    connections_lend_body(req, true);
     return x;
 }
 
@@ -202,8 +203,10 @@ void http_stream_flush(struct http_exchange *x) {
 void http_stream_end(struct http_exchange *x) {
     unwatch(x);
     x->ended = true;
-    if (x->req)
-        http_stream_flush(x);
-    else
+    if (!x->req) {
         destroy(x);
+        return;
+    }
+    connections_lend_body(x->req, false);
+    http_stream_flush(x);
 }

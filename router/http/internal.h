@@ -33,6 +33,8 @@ void connections_free(struct connections *all);
 uint32_t connections_count(const struct connections *all);
 /* Between turns of the loop: holds back or releases uploads, to keep them within their memory. */
 void connections_pace_uploads(struct connections *all);
+/* While a handler has the body, it is no upload. */
+void connections_lend_body(h2o_req_t *req, bool lent);
 /* For a request whose body will not be read: once h2o has closed the connection, what still
  * arrives is thrown away, for as long as an upload may take. A reset would hide the reply. */
 void connections_linger(h2o_req_t *req);

@@ -118,6 +118,18 @@ def test_an_upload_with_no_key_gives_way_when_memory_is_short():
         assert Client(router.url, "k").post("/tokenize", padded).status == 200
 
 
+def test_a_body_that_the_next_request_keeps_in_memory_still_counts():
+    """h2o frees a connection's buffer only once it is empty."""
+    body_and_a_byte = request_head(CHAT, 3 << 20) + bytes(3 << 20) + b"G"
+    with Router("--api-key", "k", "--body-memory", "8m") as router, contextlib.ExitStack() as stack:
+        for _ in range(20):
+            with contextlib.suppress(ConnectionError):
+                stranger = stack.enter_context(connect(router))
+                stranger.sendall(body_and_a_byte)
+                stranger.recv(1)
+        wait_until(lambda: router.metrics()["tessera_http_connections"] < 10, "them to be dropped")
+
+
 def test_streams_and_departures_over_tls(guarded):
     assert guarded.url.startswith("https://")
     assert text_of(guarded.stream(CHAT, ask(COUNT))) == COUNT.answer
