@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import schemas
-from api_tools import CHAT, assert_refused, token_id
+from api_tools import CHAT, assert_refused, read_events, stalled, token_id
 from cluster import FIXTURES, Cluster, wait_until
 from scripted import MARKERS, add_up, both_ways, random_model, summary
 
@@ -243,16 +243,15 @@ def test_refusals_name_the_field(models, fields, words):
 
 def test_an_answer_stays_valid_when_its_worker_is_killed():
     item = schemas.Address.model_json_schema()
-    schema = {"type": "array", "items": item, "minItems": 25, "maxItems": 25}
+    schema = {"type": "array", "items": item, "minItems": 30, "maxItems": 30}
     body = {"messages": [{"role": "user", "content": "Count"}], "seed": 3, "temperature": 1}
     # Some MB of stream, so it cannot end before it is read.
-    body |= as_schema(schema) | {"logprobs": True, "top_logprobs": 20}
+    body |= as_schema(schema) | {"logprobs": True, "top_logprobs": 20, "stream": True}
     with Cluster(FIXTURES / "tiny-qwen3.5", "--workers", 2) as cluster:
-        events = cluster.stream(CHAT, body)
-        begun = [next(events) for _ in range(20)]
+        connection = stalled(cluster, body)
         (holder,) = wait_until(lambda: [m for m in cluster.members("worker") if m["running"]], "it")
         cluster.kill(holder["pid"])
-        (choice,) = add_up([*begun, *events])
-        assert cluster.metrics()["tessera_request_migrations_total"] == 1
+        (choice,) = add_up(read_events(connection))
+        assert cluster.metrics()["tessera_request_stream_migrations_total"] == 1
     assert choice["finish_reason"] == "stop"
     schemas.validator(schema).validate(json.loads(choice["message"]["content"]))
