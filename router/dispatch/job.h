@@ -10,6 +10,7 @@
 struct job_report {
     uint64_t preprocess_ns, tile_queue_ns, encode_ns;
     uint32_t attempts;
+    uint32_t cached_tiles; /* found in the embedding cache, or already on their way there */
 };
 
 /* Embeddings that came with a request, in place of pictures. */

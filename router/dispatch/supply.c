@@ -214,6 +214,7 @@ static bool read_from(struct supply *s, struct slot *slot, struct embedding *e) 
     slot->state = SLOT_READING;
     s->config->metrics->embedding_queries += s->embeddings.capacity > 0;
     s->config->metrics->embedding_hits += s->embeddings.capacity > 0;
+    feed_of(slot)->source.job->report->cached_tiles += s->embeddings.capacity > 0;
     challenge_maker(s, slot);
     file_slot(s, slot);
     return true;
