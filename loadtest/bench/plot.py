@@ -14,8 +14,8 @@ from typing import Any
 
 from bench.figures import Figure
 
-WIDTH, TOP, LINE = 980, 64, 21
-BARS, TARGET = 400, 220  # where the bars start, and the length of one that just meets its target
+WIDTH, TOP, LINE = 1080, 64, 21
+BARS, TARGET = 510, 220  # where the bars start, and the length of one that just meets its target
 LONGEST = 1.6
 MET, SHORT, INK = "#2b7bba", "#e08214", "#24292f"
 
