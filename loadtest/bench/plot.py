@@ -52,7 +52,9 @@ def draw(results: Sequence[dict[str, Any]]) -> str:
         f'font-family="sans-serif" font-size="12" fill="{INK}">',
         '<rect width="100%" height="100%" fill="white"/>',
         text(16, 24, f"Each figure against its target: {cards}", 'font-size="16"'),
-        text(16, 44, "Longer is better. Blue meets the target, and orange falls short."),
+        text(
+            16, 44, f"Longer is better, up to {LONGEST}×. Blue meets the target; orange is short."
+        ),
         *(bar(TOP + LINE * i, name, figure) for i, (name, figure) in enumerate(aimed)),
         f'<path d="M{line} {TOP - 6}V{bottom}" stroke="{INK}" stroke-dasharray="3 3"/>',
         text(line, TOP - 10, "target", 'text-anchor="middle"'),
