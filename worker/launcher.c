@@ -43,7 +43,7 @@ static void tidy(struct sched *s, uint64_t now) {
 
 /* A step that is not full is planned as late as it can be, so that more gets into it. */
 static uint64_t launch_time(const struct sched *s) {
-    uint32_t tokens = 0;
+    uint32_t tokens = 0, budget = planner_budget(s);
     uint64_t waiting_since = SCHED_NEVER;
     bool all_await_rows = true;
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
@@ -52,7 +52,7 @@ static uint64_t launch_time(const struct sched *s) {
         if (!runnable)
             continue;
         tokens += runnable;
-        if (tokens >= s->config.model.max_batched_tokens)
+        if (tokens >= budget)
             return 0;
         all_await_rows = all_await_rows && seq->spans.awaited;
         waiting_since = MIN(waiting_since, seq->waiting_since);

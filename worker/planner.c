@@ -136,6 +136,14 @@ static bool is_decoding(const struct seq *seq, enum pass_kind kind) {
     return seq->kv.resident && single && seq_runnable(seq);
 }
 
+uint32_t planner_budget(const struct sched *s) {
+    const struct runner_info *model = &s->config.model;
+    for (size_t rank = 0; model->stream_tokens && rank < s->n_seqs; rank++)
+        if (is_decoding(s->seqs[rank], PASS_DECODES))
+            return MIN(model->stream_tokens, model->max_batched_tokens);
+    return model->max_batched_tokens;
+}
+
 static void plan_prompt(struct plan *p, size_t rank) {
     const struct seq *seq = p->s->seqs[rank];
     if (!seq_runnable(seq) || seq->n_planned ||
@@ -180,7 +188,7 @@ static bool fill(struct sched *s, enum pass_kind kind, uint64_t now, uint64_t *w
     if (p.first_runnable == s->n_seqs)
         return false;
     uint32_t whole = model->bidirectional ? s->seqs[p.first_runnable]->n_prompt : 0;
-    uint32_t budget = p.tokens_left = MAX(model->max_batched_tokens, whole);
+    uint32_t budget = p.tokens_left = MAX(planner_budget(s), whole);
     for (size_t first = 0, end = 0; first < s->n_seqs && p.tokens_left > 0; first = end) {
         while (end < s->n_seqs && s->seqs[end]->priority == s->seqs[first]->priority)
             end++;
@@ -199,7 +207,7 @@ static bool prompts_have_the_turn(const struct sched *s) {
         else
             tokens += seq_runnable(s->seqs[rank]);
     }
-    bool few = tokens < MIN((uint32_t)FEW_PROMPT_TOKENS, s->config.model.max_batched_tokens);
+    bool few = tokens < MIN((uint32_t)FEW_PROMPT_TOKENS, planner_budget(s));
     uint64_t turns = few ? MIN(decodes / DECODES_A_TURN, (uint64_t)MAX_TURNS) : 0;
     return !decodes || s->decode_passes >= MAX(turns, 1);
 }

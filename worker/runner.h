@@ -31,7 +31,8 @@ struct runner_info {
     uint32_t max_model_len, max_seqs, max_batched_tokens, kv_pages;
     struct kv_layout kv;
     bool recurrent, caching;
-    uint32_t n_snapshots; /* slots after the sequences' own */
+    uint32_t n_snapshots;   /* slots after the sequences' own */
+    uint32_t stream_tokens; /* a lower budget for steps while a sequence is decoding; or 0 */
     bool deterministic;
     bool bidirectional;    /* so a prompt goes whole, and alone if it is past max_batched_tokens */
     uint32_t readout_rows; /* of the model's own readout, with which it cannot generate; or 0 */

@@ -6,7 +6,12 @@
 #include "lib/base/mem.h"
 #include "worker/memory_plan.h"
 
-enum { BIDIRECTIONAL_TOKENS = 32768 }; /* the default length, since a step must hold all of it */
+enum {
+    BIDIRECTIONAL_TOKENS = 32768, /* the default length, since a step must hold all of it */
+    /* Enough for a GPU's full speed, and a quarter of the pause that a whole step gives a stream.
+     */
+    STREAM_TOKENS = 2048,
+};
 
 static void reserve_scratch(struct runner *r, bool keep_logits) {
     struct device *d = r->dev;
@@ -129,6 +134,8 @@ static void choose_limits(struct runner *r, const struct checkpoint *ckpt,
     info->max_batched_tokens = config->max_batched_tokens ? config->max_batched_tokens
                                : gpu                      ? 8192
                                                           : 512;
+    if (!config->max_batched_tokens && gpu)
+        info->stream_tokens = MAX((uint32_t)STREAM_TOKENS, 2 * info->max_seqs);
     if (info->deterministic)
         info->max_batched_tokens = ROUND_UP(info->max_batched_tokens, DETERMINISTIC_GRID);
 }

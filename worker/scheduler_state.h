@@ -51,6 +51,8 @@ void sched_forget(struct sched *s, struct seq *seq);
 
 /* Asks for as many spans as the budget has room for. */
 void planner_ask_for_rows(struct sched *s, uint64_t now);
+/* The most tokens for the next step. */
+uint32_t planner_budget(const struct sched *s);
 /* Sets n_planned of the sequences that run next and gives them slots and pages. Lowers *wake to
  * when waiting alone could change the outcome. */
 void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake);

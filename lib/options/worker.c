@@ -12,7 +12,9 @@ const struct flag worker_flags[] = {
      .help = "sequences that run at once (default: by the size of the KV cache)", .min = 1,
      .max = 4096},
     {"max-num-batched-tokens", FLAG_INT, AT(max_num_batched_tokens), "TOKENS",
-     .help = "the most tokens in one step (default: by device)", .min = 1, .max = 1 << 20},
+     .help = "the most tokens in one step (default: 512 on a CPU; 8192 on a GPU, or 2048 while an "
+             "answer is being generated)",
+     .min = 1, .max = 1 << 20},
     {"gpu-memory-utilization", FLAG_REAL, AT(gpu_memory_utilization), "SHARE", "0.9",
      .help = "the share of a GPU's memory for the worker and the encoders beside it", .min = 0.01,
      .max = 1},

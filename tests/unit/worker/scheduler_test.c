@@ -424,6 +424,16 @@ static void wrong_rows_end_their_request(void **state) {
     BAD_ROWS(10, send_tile(b, 0, 0), "10 of its 10");
 }
 
+static void chunks_are_shorter_while_a_stream_runs(void **state) {
+    struct bench *b = *state;
+    b->config.model.stream_tokens = 16;
+    submit(b, draft(b, 0, 50, 3));
+    submit(b, draft(b, 1, 120, 1));
+    static const char *const steps[] = {"a50 b14", "a1 b15", "a1 b15", "b64", "b12"};
+    for (size_t i = 0; i < COUNT_OF(steps); i++)
+        assert_string_equal(run(b), steps[i]);
+}
+
 static struct draft *question(struct bench *b, uint32_t id, uint32_t len) {
     struct draft *d = draft(b, id, len, 0);
     draft_read_out(d, &b->config.model, 2);
@@ -580,6 +590,7 @@ int main(void) {
         TEST(the_wait_for_rows_is_no_part_of_the_prefill_time),
         TEST(a_wrong_submit_names_its_field),
         TEST(wrong_rows_end_their_request),
+        TEST(chunks_are_shorter_while_a_stream_runs),
         TEST(bidirectional_prompts_go_whole_and_in_order),
         TEST(a_step_waits_a_moment_for_submits_that_were_announced),
         TEST(questions_compute_their_picture_once),

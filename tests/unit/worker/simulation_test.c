@@ -309,6 +309,8 @@ static void invent_world(struct world *w) {
         info->max_model_len = MAX(info->max_model_len, between(w, 2, FAKE_MAX_LEN));
         info->max_batched_tokens = ROUND_UP(info->max_batched_tokens, DETERMINISTIC_GRID);
     }
+    if (one_in(w, 3))
+        info->stream_tokens = runner_grain(info) * between(w, 1, 9);
     info->caching = !info->bidirectional && !one_in(w, 4);
     info->n_snapshots = info->recurrent && info->caching ? between(w, 0, FAKE_MAX_SNAPSHOTS) : 0;
     info->kv.n_groups = between(w, 1, 3);
