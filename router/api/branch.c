@@ -48,6 +48,7 @@ struct usage request_usage(const struct request *r) {
             continue;
         usage.prompt_tokens += b->prompt.n_tokens;
         usage.cached_tokens += b->cached_tokens;
+        usage.cached_tiles += b->cached_tiles;
     }
     return usage;
 }

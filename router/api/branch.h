@@ -12,7 +12,7 @@ struct branch {
     Pb__Sampling sampling;
 
     struct answer answer;
-    uint32_t cached_tokens;
+    uint32_t cached_tokens, cached_tiles;
     bool begun;         /* a piece of it has been streamed */
     size_t text_offset; /* characters in the tokens written so far */
 };

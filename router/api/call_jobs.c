@@ -107,6 +107,7 @@ static void count_first_token(struct run *run, const Pb__Output *output, uint64_
     struct metrics *m = &c->api->metrics;
     uint32_t n_tokens = run->branch->prompt.n_tokens;
     run->branch->cached_tokens = MIN(output->cached_tokens, n_tokens);
+    run->branch->cached_tiles = MIN(run->report.cached_tiles, run->branch->prompt.n_spans);
     m->prompt_tokens += n_tokens;
     m->prefix_queries += c->api->service.prefix_caching ? n_tokens : 0;
     m->prefix_hits += run->branch->cached_tokens;

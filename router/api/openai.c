@@ -33,9 +33,12 @@ static void write_usage(struct reply *reply) {
     struct usage u = request_usage(reply->request);
     buf_printf(reply->out,
                ",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,\"total_tokens\":%u,"
-               "\"prompt_tokens_details\":{\"cached_tokens\":%u}",
+               "\"prompt_tokens_details\":{\"cached_tokens\":%u",
                u.prompt_tokens, u.output_tokens, u.prompt_tokens + u.output_tokens,
                u.cached_tokens);
+    if (reply->request->n_images)
+        buf_printf(reply->out, ",\"cached_tiles\":%u", u.cached_tiles);
+    buf_putc(reply->out, '}');
     if (reply->request->answer.message.rules.format &&
         request_format(reply->request)->reasoning_switch)
         buf_printf(reply->out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%u}",

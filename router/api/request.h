@@ -109,7 +109,7 @@ void request_free_branches(struct request *r);
 
 /* A prompt that branches share counts once. */
 struct usage {
-    uint32_t prompt_tokens, cached_tokens, output_tokens, reasoning_tokens;
+    uint32_t prompt_tokens, cached_tokens, cached_tiles, output_tokens, reasoning_tokens;
 };
 struct usage request_usage(const struct request *r);
 

@@ -122,6 +122,10 @@ def test_a_picture_is_shown_with_its_grid_answered_and_then_cached(page):
         )
         expect(page.locator(".user figure")).to_have_count(1)
         page.get_by_role("button", name="New chat").click()
+    page.get_by_label("System prompt").fill("Look.")
+    hand_over(page, "paste", RED_BLUE.file())
+    say(page, QUESTION)
+    expect(page.locator(".timing")).to_contain_text("5 tiles from the embedding cache")
     expect(page.locator("#prefix-hits")).to_have_text(re.compile(r"[1-9]\d*%"))
 
 
