@@ -172,7 +172,9 @@ def write_d3(folder: Path, **settings: object) -> Path:
 
 def write_cua(folder: Path) -> Path:
     """A base in base/, and adapters with Cua-S1's targets in text/ and multimodal/."""
-    tensors, _ = write_backbone(folder / "base")
+    tensors, vocab = write_backbone(folder / "base")
+    # Halves the letters' rows. With the fixture's, transformers' own bfloat16 is out by over 0.02.
+    tensors["model.language_model.embed_tokens.weight"][[vocab[c] for c in LETTERS]] -= 0x80
     write_tensors(folder / "base" / "model.safetensors", tensors)
     language = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     for kind, targets in (
