@@ -172,10 +172,13 @@ static uint32_t settle(struct automaton *a) {
     return place_of(a, add_node(a, a->found.at, a->found.len));
 }
 
-uint32_t automaton_start(struct automaton *a) {
-    struct thread first = {.room = GRAMMAR_UNBOUNDED, .callers = EMPTY_LIST};
-    words_push(&a->pending, add_thread(a, first));
+static uint32_t place_of_thread(struct automaton *a, struct thread t) {
+    words_push(&a->pending, add_thread(a, t));
     return settle(a);
+}
+
+uint32_t automaton_start(struct automaton *a) {
+    return place_of_thread(a, (struct thread){.room = GRAMMAR_UNBOUNDED, .callers = EMPTY_LIST});
 }
 
 /* Leaves the place's threads in a->list. */
@@ -256,6 +259,29 @@ void automaton_allow_tokens(struct automaton *a, uint32_t place, uint32_t n_toke
     }
     if (others)
         allow_other_tokens(a->grammar, n_tokens, mask);
+}
+
+static bool is_in_string(struct automaton *a, struct thread t) {
+    for (const struct grammar_edge *end, *e = edges_of(a, t, &end); e < end; e++)
+        if (e->kind == EDGE_RETURN && e->value == RETURN_FROM_STRING)
+            return true;
+    return false;
+}
+
+uint32_t automaton_unbound(struct automaton *a, uint32_t place, uint32_t *room) {
+    *room = GRAMMAR_UNBOUNDED;
+    open_place(a, place);
+    for (size_t i = 0; i < a->list.len; i++) {
+        struct thread t = thread_of(a, a->list.at[i]);
+        if (t.room == GRAMMAR_UNBOUNDED || !is_in_string(a, t))
+            continue;
+        if (place_of_thread(a, t) != place)
+            break;
+        *room = t.room;
+        t.room = GRAMMAR_UNBOUNDED;
+        return place_of_thread(a, t);
+    }
+    return place;
 }
 
 /* The list with far counts forgotten, in its threads and in `levels` of their callers. */

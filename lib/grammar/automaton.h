@@ -17,6 +17,7 @@ struct place {
     bool reads_tokens;
     /* For masks.c, and PLACE_UNKNOWN or NULL until it fills them. */
     uint16_t likeness, after_char[ALPHABET_COUNT];
+    uint32_t room;          /* set with the likeness: see automaton_unbound */
     struct kept_mask *mask; /* freed with the automaton */
 };
 
@@ -62,3 +63,6 @@ void automaton_allow_tokens(struct automaton *a, uint32_t place, uint32_t n_toke
 /* A place that no `horizon` bytes can tell from this one, without the counts that are far off.
  * The horizon must be the same in every call. */
 uint32_t automaton_likeness(struct automaton *a, uint32_t place, uint32_t horizon);
+/* If the place is nothing but a JSON string with some *room left, the same with no such bound.
+ * Otherwise the place itself, and *room is GRAMMAR_UNBOUNDED. */
+uint32_t automaton_unbound(struct automaton *a, uint32_t place, uint32_t *room);

@@ -24,6 +24,10 @@ enum edge_kind {
     EDGE_RETURN,      /* ends a rule that has counted enough; has no target */
 };
 
+/* As the `value` of an EDGE_RETURN, a promise that makes masks cheaper: the rule counts the
+ * characters of a JSON string, is between two of them here, and has no state with a reserve. */
+enum { RETURN_FROM_STRING = 1 };
+
 struct grammar_edge {
     uint8_t kind, counts, low, high;
     uint32_t target, value, least, most;

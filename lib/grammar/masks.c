@@ -132,9 +132,9 @@ static struct kept_mask *keep(struct automaton *a, const uint32_t *mask, size_t 
 
 static const struct kept_mask *find(struct automaton *a, const struct vocabulary *v, uint32_t place,
                                     uint32_t *scratch) {
-    uint32_t like = a->places[place].likeness;
+    uint32_t like = a->places[place].likeness, room = a->places[place].room;
     if (like == PLACE_UNKNOWN)
-        like = automaton_likeness(a, place, v->longest);
+        like = automaton_likeness(a, automaton_unbound(a, place, &room), v->longest);
     if (!a->places[like].mask) {
         compute(a, v, like, scratch);
         if (a->work_left >= 0)
@@ -143,21 +143,37 @@ static const struct kept_mask *find(struct automaton *a, const struct vocabulary
     if (a->work_left < 0)
         return NULL;
     a->places[place].likeness = (uint16_t)like;
+    a->places[place].room = room;
     return a->places[like].mask;
 }
 
+static void spread(const struct kept_mask *kept, uint32_t *mask, size_t n_words) {
+    if (!kept->sparse) {
+        memcpy(mask, kept->words, n_words * sizeof *mask);
+        return;
+    }
+    memset(mask, 0, n_words * sizeof *mask);
+    for (uint32_t i = 0; i < kept->n_words; i += 2)
+        mask[kept->words[i]] = kept->words[i + 1];
+}
+
+/* A string that nears its greatest length has a new place at each character. All of them share the
+ * mask of the string with no bound, less the tokens that are too long. */
 bool masks_write(struct automaton *a, const struct vocabulary *v, uint32_t place, uint32_t *scratch,
                  uint32_t *mask) {
     const struct kept_mask *kept = find(a, v, place, scratch);
     if (!kept || kept->n_words == 0)
         return false;
-    size_t bytes = CEIL_DIV((size_t)v->n_tokens, 32) * sizeof *mask;
-    if (!kept->sparse) {
-        memcpy(mask, kept->words, bytes);
+    size_t n_words = CEIL_DIV((size_t)v->n_tokens, 32);
+    if (a->places[place].room >= v->longest) {
+        spread(kept, mask, n_words);
         return true;
     }
-    memset(mask, 0, bytes);
-    for (uint32_t i = 0; i < kept->n_words; i += 2)
-        mask[kept->words[i]] = kept->words[i + 1];
-    return true;
+    spread(kept, scratch, v->n_words);
+    mask_narrow(scratch, vocabulary_fits(v, a->places[place].room), v->n_words);
+    memcpy(mask, scratch, n_words * sizeof *mask);
+    for (size_t at = 0; at < v->n_words; at += MASK_BLOCK)
+        if (!is_clear(scratch + at))
+            return true;
+    return false;
 }

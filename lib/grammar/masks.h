@@ -4,7 +4,7 @@
 
 #include "lib/grammar/automaton.h"
 
-/* Writes CEIL_DIV(v->n_tokens, 32) words, using v->n_words of `scratch`. False, with nothing
- * written, if no token is allowed or the automaton's work ran out. */
+/* Writes CEIL_DIV(v->n_tokens, 32) words, using v->n_words of `scratch`. False if no token is
+ * allowed or the automaton's work ran out. */
 bool masks_write(struct automaton *a, const struct vocabulary *v, uint32_t place, uint32_t *scratch,
                  uint32_t *mask);

@@ -1,5 +1,6 @@
 #include "lib/grammar/vocabulary.h"
 
+#include <ctype.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,6 +42,37 @@ void mask_merge(uint32_t *restrict to, const uint32_t *restrict from, size_t n_w
     for (size_t at = 0; at < n_words; at += MASK_BLOCK) /* A fixed length lets it use vectors. */
         for (size_t i = 0; i < MASK_BLOCK; i++)
             to[at + i] |= from[at + i];
+}
+
+void mask_narrow(uint32_t *restrict to, const uint32_t *restrict from, size_t n_words) {
+    for (size_t at = 0; at < n_words; at += MASK_BLOCK)
+        for (size_t i = 0; i < MASK_BLOCK; i++)
+            to[at + i] &= from[at + i];
+}
+
+uint32_t *vocabulary_fits(const struct vocabulary *v, uint32_t room) {
+    return v->fits + room * v->n_words;
+}
+
+/* Those that the token begins, before any closing quote. */
+static uint32_t string_characters(struct token_text t) {
+    uint32_t count = 0;
+    for (const uint8_t *at = t.bytes, *end = at + t.len; at < end && *at != '"';) {
+        size_t left = (size_t)(end - at);
+        bool code = left > 1 && at[0] == '\\' && at[1] == 'u';
+        bool pair = code && left > 3 && tolower(at[2]) == 'd' && at[3] >= '8';
+        count += (*at & 0xC0) != 0x80;
+        at += MIN(left, pair ? 12 : code ? 6 : *at == '\\' ? 2U : 1U);
+    }
+    return count;
+}
+
+static void measure_tokens(struct vocabulary *v) {
+    v->fits = xcalloc((v->longest + 1) * v->n_words, sizeof *v->fits);
+    for (uint32_t id = 0; id < v->n_tokens; id++)
+        mask_allow(vocabulary_fits(v, string_characters(vocabulary_token(v, id))), id);
+    for (uint32_t room = 1; room <= v->longest; room++)
+        mask_merge(vocabulary_fits(v, room), vocabulary_fits(v, room - 1), v->n_words);
 }
 
 /* The tokens of one trie, in order, and its nodes so far. */
@@ -139,6 +171,7 @@ enum status vocabulary_unpack(const void *packed, size_t len, uint32_t n_tokens,
     for (int a = 0; a < ALPHABET_COUNT; a++)
         for (uint32_t length = 2; length <= VOCABULARY_MAX_RUN; length++)
             mask_merge(vocabulary_run(v, a, length), vocabulary_run(v, a, length - 1), v->n_words);
+    measure_tokens(v);
     if (status != ST_OK)
         vocabulary_free(v);
     return status;
@@ -150,5 +183,6 @@ void vocabulary_free(struct vocabulary *v) {
     free(v->packed);
     free(v->offsets);
     free(v->runs);
+    free(v->fits);
     *v = (struct vocabulary){0};
 }

@@ -35,6 +35,7 @@ struct vocabulary {
     /* A token is in the trie of the first alphabet that spells it, or else in the last trie. */
     struct trie_node *tries[ALPHABET_COUNT + 1];
     uint32_t *runs; /* see vocabulary_run */
+    uint32_t *fits; /* see vocabulary_fits */
 };
 
 enum { MASK_BLOCK = 16 };
@@ -50,9 +51,14 @@ struct token_text vocabulary_token(const struct vocabulary *v, uint32_t id);
  * or one that it contains. */
 uint32_t *vocabulary_run(const struct vocabulary *v, int alphabet, uint32_t length);
 
+/* The mask of the tokens that add at most `room` characters to a JSON string; room <= longest. */
+uint32_t *vocabulary_fits(const struct vocabulary *v, uint32_t room);
+
 static inline void mask_allow(uint32_t *mask, uint32_t token) {
     mask[token / 32] |= UINT32_C(1) << token % 32;
 }
 
 /* Allows in `to` what `from` does. */
 void mask_merge(uint32_t *restrict to, const uint32_t *restrict from, size_t n_words);
+/* Bars in `to` what `from` does. */
+void mask_narrow(uint32_t *restrict to, const uint32_t *restrict from, size_t n_words);

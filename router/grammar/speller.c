@@ -162,6 +162,10 @@ uint32_t speller_rule(struct speller *s, const struct dfa *texts, bool escaped) 
         builder_state(b);
     if (!effort_spend(b->effort, (uint64_t)MOVE_WORK * texts->n_moves))
         return rule;
+    struct grammar_edge ending = {.kind = EDGE_RETURN, .value = escaped ? RETURN_FROM_STRING : 0};
+    for (uint32_t i = 0; i < texts->n_states; i++)
+        if (texts->states[i].distance > 0)
+            ending.value = 0;
     struct dfa_move *all = xmemdup(texts->moves, texts->n_moves * sizeof *all);
     for (uint32_t i = 0; i < texts->n_states && effort_ok(b->effort); i++) {
         const struct dfa_state *state = &texts->states[i];
@@ -175,7 +179,7 @@ uint32_t speller_rule(struct speller *s, const struct dfa *texts, bool escaped) 
         }
         builder_reserve(b, rule + i, state->distance);
         if (state->distance == 0)
-            builder_edge(b, rule + i, (struct grammar_edge){.kind = EDGE_RETURN});
+            builder_edge(b, rule + i, ending);
     }
     free(all);
     return rule;

@@ -23,9 +23,13 @@ static struct buf vocabulary;
 static int make_vocabulary(void **state) {
     (void)state;
     static const char *const pieces[][6] = {
-        {"a", "b", "c", "x", "z", "foo"},        {"A", "a", "Z", "b", "Q", "e"},
-        {"é", "中", "я", "a", "한", "B"},        {"1", "0", "-", ".", " ", "_"},
-        {"\"", ",", "]", "}", ":", "["},         {"\\", "n", "\n", "<", "\\u00", "\xE4\xB8"},
+        {"a", "b", "c", "x", "z", "foo"},
+        {"A", "a", "Z", "b", "Q", "e"},
+        {"é", "中", "я", "a", "한", "B"},
+        {"1", "0", "-", ".", " ", "_"},
+        {"\"", ",", "]", "}", ":", "["},
+        {"\\", "n", "\n", "<", "\\u00", "\xE4\xB8"},
+        {"\\uD83d", "\\ude00", "\\ud83d\\uDE00", "\\ud7ff", "\\\"", "\""},
         {"😀", "\u2028", "\u3000", "٣", "…", "!"}};
     static struct buf texts[STOP];
     static struct token_text tokens[STOP];
@@ -98,6 +102,10 @@ static void a_mask_allows_just_what_advancing_does(void **state) {
         "{\"pattern\": \"^\\\\S+( \\\\S+)*$\", \"minLength\": 180, \"maxLength\": 200}",
         "{\"pattern\": \"^[^,!]*foo\\\\D{0,5}$\", \"maxLength\": 150}",
         "{\"pattern\": \"^.{20,70}$\"}",
+        "{\"items\": {\"pattern\": \"^[^,]*$\", \"maxLength\": 7}, \"minItems\": 20}",
+        "{\"items\": {\"anyOf\": [{\"maxLength\": 2}, {\"minLength\": 4, \"maxLength\": 9}]},"
+        "\"minItems\": 20}",
+        "{\"items\": {\"maxLength\": 2}, \"minItems\": 30}",
         "{\"items\": {\"format\": \"email\", \"maxLength\": 40}, \"minItems\": 3}",
     };
     struct vocabulary v;
