@@ -2,8 +2,8 @@
  * sequence runs up a debt of work instead, and sits out steps until they have paid that off. */
 #include "worker/scheduler_state.h"
 
-/* In the matcher's units: about half a millisecond, and two walks over a large vocabulary. */
-enum { STEP_WORK = 150000, MAX_DEBT = 1500000 };
+/* In the matcher's units: about 0.3 ms, and one walk over a large vocabulary. */
+enum { STEP_WORK = 60000, MAX_DEBT = 600000 };
 
 void mask_debts_review(struct sched *s) {
     bool others_run = false;
