@@ -15,7 +15,7 @@ DEVICE uint32_t uniform(uint32_t value) {
 template <class S>
 struct QueryGroup {
     static constexpr uint32_t DIM = S::DIM, KEYS = S::KEYS, PIECES = DIM / 8; /* of 16 bytes */
-    static constexpr uint32_t TURN_BARRIERS = 1;
+    static constexpr uint32_t TURN_BARRIERS = 1; /* and those after it, one a group */
     /* A peak is raised only when a score passes it by this power of two, which is rare after the
      * first tile, so that the sums seldom need rescaling. */
     static constexpr float HEADROOM = 8;

@@ -1,6 +1,6 @@
 /* Attention for prompts and towers on Hopper.
- * Work:  a block stays on its multiprocessor and takes task after task. One warp has the copy
- * engine fetch keys and one values, page by page, for two to four groups of attention_group.cuh.
+ * Work:  a block stays on its multiprocessor and takes task after task. Three warps have the copy
+ *        engine fetch queries, keys and values for up to four groups of attention_group.cuh.
  * Bound: the tensor cores, 4*DIM operations for each pair of a query and a key it sees. At heads
  *        of 64 and 72, the pair's exponential takes nearly as long. */
 #include "lib/compute/cuda/attention_group.cuh"
@@ -48,8 +48,7 @@ CUtensorMap map_queries(device *d, const AttentionLaunch &l) {
 
 #if HOPPER_CODE
 
-/* One thread, which also tells the groups their tasks. Rows past a sequence's end are not stored.
- */
+/* One thread, which also tells the groups their tasks. */
 template <class S>
 DEVICE void fetch_queries(const AttentionLaunch &l, typename S::Shared &shared) {
     TaskWalk walk;
@@ -98,14 +97,14 @@ DEVICE void fetch_tiles(const AttentionLaunch &l, typename S::Shared &shared, Si
                 ring.filled[tile % S::STAGES].arrive_expecting(S::PANELS * S::PANEL_BYTES);
 #pragma unroll 1
             for (uint32_t box = 0; box * rows < S::KEYS; box++) {
-                const uint32_t skip = __shfl_sync(ALL_LANES, EDGE - n, box);
+                const uint32_t start = __shfl_sync(ALL_LANES, EDGE - n, box);
                 const uint32_t end = __shfl_sync(ALL_LANES, row + n, box);
                 if (elected())
 #pragma unroll
                     for (uint32_t panel = 0; panel < S::PANELS; panel++)
                         copy_box(shared.tiles[side][tile % S::STAGES][panel] +
                                      box * rows * S::ROW_BYTES,
-                                 l.maps[side], {panel * S::WIDTH, skip, kv_head, end}, EDGE,
+                                 l.maps[side], {panel * S::WIDTH, start, kv_head, end}, EDGE,
                                  ring.filled[tile % S::STAGES]);
             }
         }
@@ -118,8 +117,8 @@ template <class S>
 __global__ void __launch_bounds__(S::THREADS, 1)
     attention_kernel(const __grid_constant__ AttentionLaunch l) {
 #if HOPPER_CODE
-    constexpr uint32_t AT_LAUNCH = (65536 / S::THREADS) / 8 * 8,
-                       TO_FETCH = S::GROUPS == 2 ? 40 : 32;
+    constexpr uint32_t AT_LAUNCH = 65536 / S::THREADS / 8 * 8; /* registers a thread */
+    constexpr uint32_t TO_FETCH = S::GROUPS == 2 ? 40 : 32;
     constexpr uint32_t TO_MULTIPLY = (AT_LAUNCH * (1 + S::GROUPS) - TO_FETCH) / S::GROUPS / 8 * 8;
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<typename S::Shared *>(memory);
@@ -147,6 +146,8 @@ __global__ void __launch_bounds__(S::THREADS, 1)
         if (warp / 4 <= l.groups)
             QueryGroup<S>{l, shared, warp / 4 - 1}.run();
     }
+#else
+    __trap(); /* a Hopper card needs a build for sm_90a */
 #endif
 }
 
