@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(THREADS)
         return;
 
     if (head < values && at < 2 * op.rope.pairs)
-        Rotor(op.rope, turns, at).rotate(x, [&](uint32_t i) { return staged[i % 8][first + i / 8]; });
+        Rotor(op.rope, turns, at).rotate(x, [&](uint32_t i) {
+            return staged[i % 8][first + i / 8];
+        });
     if (op.k_cache.data && head >= keys)
         to = head < values ? row_of<bf16>(op.k_cache, cache_row) + (head - keys) * dim + at
                            : row_of<bf16>(op.v_cache, cache_row) + (head - values) * dim + at;
