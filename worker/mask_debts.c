@@ -4,6 +4,8 @@
 
 /* In the matcher's units: about 0.3 ms, and one walk over a large vocabulary. */
 enum { STEP_WORK = 60000, MAX_DEBT = 600000 };
+/* Small masks hide behind the forward pass, but a long one stalls it, so it is paid off slowly. */
+enum { RESTING_DIVISOR = 4 };
 
 void mask_debts_review(struct sched *s) {
     bool others_run = false;
@@ -25,9 +27,9 @@ void mask_debts_pay(struct sched *s) {
         n_debtors += s->seqs[rank]->mask_debt > 0;
     for (size_t rank = 0; rank < s->n_seqs && n_debtors; rank++) {
         struct seq *seq = s->seqs[rank];
-        uint64_t paid = MIN(seq->mask_debt, left / n_debtors);
+        uint64_t share = MIN(seq->mask_debt, left / n_debtors);
         n_debtors -= seq->mask_debt > 0;
-        seq->mask_debt -= paid;
-        left -= paid;
+        seq->mask_debt -= seq->resting ? share / RESTING_DIVISOR : share;
+        left -= share;
     }
 }

@@ -535,7 +535,7 @@ static void an_earlier_attempts_tokens_must_follow_the_grammar(void **state) {
 
 /* It allows token 0, from a state that has so many edges that each mask is slow. */
 static struct buf costly_grammar(void) {
-    enum { EDGES = 100000 };
+    enum { EDGES = 20000 };
     struct grammar_state states[] = {{0, 1, 0}, {1, EDGES - 1, 0}, {.reserve = FAKE_MAX_LEN}};
     struct grammar_edge *edges = xcalloc(EDGES, sizeof *edges);
     edges[0] = (struct grammar_edge){EDGE_CALL, .value = 1, .most = FAKE_MAX_LEN};
@@ -548,7 +548,6 @@ static struct buf costly_grammar(void) {
 
 static void a_costly_grammar_slows_only_its_own_sequence(void **state) {
     struct bench *b = *state;
-    b->config.max_queued_bytes = 4 << 20;
     submit(b, draft(b, 0, 5, 60));
     sched_vocabulary(b->sched, NULL, draft_vocabulary());
     struct buf grammar = costly_grammar();
