@@ -259,6 +259,8 @@ struct ops {
     void (*pool)(struct device *d, const struct pool_op *op);
     void (*norm)(struct device *d, const struct norm_op *op);
     void (*linear)(struct device *d, const struct linear_op *op);
+    /* Optional: norm and then linear, whose x is the norm's y. */
+    void (*norm_linear)(struct device *d, const struct norm_op *norm, const struct linear_op *op);
     void (*rope_store)(struct device *d, const struct rope_store_op *op);
     void (*attention)(struct device *d, const struct attention_op *op);
     /* NULL on a CPU. rope_store and then attention, for sequences that cover all of qkv's live

@@ -13,7 +13,7 @@ unit_test() {
 
 kernels() {
     local failed=0
-    for name in ops rowwise deltanet sample; do
+    for name in product attention rowwise deltanet sample transfer; do
         "$@" "$(unit_test "${name}_test")" || failed=1
     done
     return $failed
@@ -27,10 +27,14 @@ racecheck() {
     ! grep -E '^=+ .*(Error|Warning|access at)' <<<"$report" | grep -qv nvjet
 }
 
-# Most of its time goes into starting clusters, so the families run side by side.
-caches() {
+check() {
+    "$python" -m pytest -q -p no:cacheprovider "$@"
+}
+
+# Most of a file's time goes into starting clusters, so the families run side by side.
+by_family() {
     printf '%s\0' qwen minicpm 'not qwen and not minicpm' |
-        xargs -0 -n 1 -P 3 "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_caches.py -k
+        xargs -0 -n 1 -P 3 "$python" -m pytest -q -p no:cacheprovider "$1" -k
 }
 
 run_part() {
@@ -38,17 +42,22 @@ run_part() {
     ops) kernels env ;;
     memcheck | synccheck) kernels compute-sanitizer --tool "$1" --error-exitcode 1 ;;
     racecheck) racecheck ;;
-    load) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_load.py ;;
-    embeds) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_{embeds,probe}.py ;;
-    caches) caches ;;
-    graphs) "$python" -m pytest -q -p no:cacheprovider tests/e2e/test_graphs.py ;;
-    ranks) "$python" -m pytest -q -p no:cacheprovider -s tests/e2e/test_tensor_parallel.py ;;
-    logits) "$python" -m pytest -q -p no:cacheprovider -s tests/reference/test_logits.py ;;
+    portable) TESSERA_CUDA_PORTABLE=1 run_part ops && TESSERA_CUDA_PORTABLE=1 run_part load ;;
+    load) check tests/e2e/test_load.py ;;
+    embeds) check tests/e2e/test_{embeds,probe}.py ;;
+    caches) by_family tests/e2e/test_caches.py ;;
+    deterministic) by_family tests/e2e/test_deterministic.py ;;
+    decisions) check -s tests/e2e/test_decisions{,_cua}.py -k 'those_of or same_bytes or causal' ;;
+    graphs) check tests/e2e/test_graphs.py ;;
+    ranks) check -s tests/e2e/test_tensor_parallel.py ;;
+    logits) check -s tests/reference/test_logits.py ;;
+    fp8) check -s tests/reference/test_fp8.py -k dequantised ;;
     *) echo "there is no part called $1" && return 1 ;;
     esac
 }
 
-(($#)) || set -- ops memcheck racecheck synccheck load embeds caches graphs ranks logits
+(($#)) || set -- ops memcheck racecheck synccheck portable load embeds caches deterministic \
+    decisions graphs ranks logits fp8
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 for part; do

@@ -28,11 +28,10 @@ static void run_layers(const struct model *m, const struct batch *b) {
     const struct command_a *c = (const struct command_a *)m;
     for (uint32_t i = 0; i < m->n_layers; i++) {
         const struct layer *l = &c->layers[i];
-        norm_run(m, b, &l->norm);
-        self_attention_run(m, b, i, &l->attention);
+        self_attention_run(m, b, i, &l->norm, &l->attention);
         experts_run(m, b, &l->experts, &c->expert_buffers, c->share);
         if (c->shared_width)
-            mlp_run(m, b, &l->shared, &c->buffers, c->share);
+            mlp_run(m, b, NULL, &l->shared, &c->buffers, c->share);
     }
 }
 

@@ -86,7 +86,7 @@ struct linear_attention_buffers linear_attention_buffers_new(const struct model 
 }
 
 void linear_attention_run(const struct model *m, const struct batch *b, uint32_t index,
-                          const struct linear_attention *a,
+                          const struct norm *norm, const struct linear_attention *a,
                           const struct linear_attention_buffers *buffers) {
     struct device *d = m->dev;
     const struct layer_state *state = &b->recurrent[index];
@@ -100,12 +100,11 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
                    .stride = channels},
         .scratch = buffers->scratch,
     };
-    d->op->linear(
-        d, &(struct linear_op){.y = tensor_cols(op.x, 0, a->in.rows), .x = m->normed, .w = a->in});
+    project(m, b, norm, (struct linear_op){.y = tensor_cols(op.x, 0, a->in.rows), .w = a->in});
     if (a->gates.data)
-        d->op->linear(d, &(struct linear_op){.y = tensor_cols(op.x, a->in.rows, a->gates.rows),
-                                             .x = m->normed,
-                                             .w = a->gates});
+        project(
+            m, b, NULL,
+            (struct linear_op){.y = tensor_cols(op.x, a->in.rows, a->gates.rows), .w = a->gates});
     for (const struct seq_run *run = b->runs; run < b->runs + b->n_runs; run++) {
         op.seqs = b->recurrent_seqs + run->first;
         op.n_seqs = run->n;

@@ -19,7 +19,7 @@ struct linear_attention_buffers {
 void linear_attention_configure(struct model *m, const struct fields *text);
 struct linear_attention linear_attention_load(const struct model *m, struct weights *w, float eps);
 struct linear_attention_buffers linear_attention_buffers_new(const struct model *m);
-/* residual += DeltaNet(normed), with the index-th of the batch's recurrent states. */
+/* residual += DeltaNet(norm(residual)), with the index-th of the batch's recurrent states. */
 void linear_attention_run(const struct model *m, const struct batch *b, uint32_t index,
-                          const struct linear_attention *a,
+                          const struct norm *norm, const struct linear_attention *a,
                           const struct linear_attention_buffers *buffers);

@@ -127,11 +127,11 @@ void residual_add(const struct model *m, const struct batch *b, struct tensor x,
 }
 
 void self_attention_run(const struct model *m, const struct batch *b, uint32_t index,
-                        const struct self_attention *a) {
+                        const struct norm *norm, const struct self_attention *a) {
     struct device *d = m->dev;
     const struct layer_cache *cache = &b->caches[index];
     struct tensor qkv = batch_rows(b, m->qkv);
-    d->op->linear(d, &(struct linear_op){.y = qkv, .x = m->normed, .w = a->qkv});
+    project(m, b, norm, (struct linear_op){.y = qkv, .w = a->qkv});
     struct rope_store_op rope = {qkv,       cache->k,  cache->v,     m->heads,   a->rope,
                                  a->q_norm, a->k_norm, b->positions, cache->rows};
     bool fused = d->op->rope_attention && b->n_runs == 1;
@@ -169,6 +169,20 @@ void self_attention_run(const struct model *m, const struct batch *b, uint32_t i
 static void sum_parts(const struct model *m, const struct batch *b) {
     if (m->dev->group.size > 1)
         m->dev->op->all_reduce(m->dev, m->residual.data, (size_t)b->n_tokens * m->hidden);
+}
+
+void project(const struct model *m, const struct batch *b, const struct norm *norm,
+             struct linear_op op) {
+    struct device *d = m->dev;
+    op.x = batch_rows(b, m->normed);
+    if (!norm) {
+        d->op->linear(d, &op);
+    } else if (d->op->norm_linear && d->group.size == 1) {
+        d->op->norm_linear(d, &(struct norm_op){.y = op.x, .x = m->residual, .norm = *norm}, &op);
+    } else {
+        norm_run(m, b, norm);
+        d->op->linear(d, &op);
+    }
 }
 
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm) {

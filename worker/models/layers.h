@@ -32,9 +32,9 @@ struct self_attention {
 
 struct self_attention self_attention_load(const struct model *m, struct weights *w,
                                           struct rope rope);
-/* residual += attention(normed), with the index-th of the batch's caches. */
+/* residual += attention(norm(residual)), with the index-th of the batch's caches. */
 void self_attention_run(const struct model *m, const struct batch *b, uint32_t index,
-                        const struct self_attention *a);
+                        const struct norm *norm, const struct self_attention *a);
 
 /* The shard's columns of a projection onto the residual stream. */
 struct tensor output_projection_load(const struct model *m, struct weights *w, const char *name,
@@ -44,3 +44,6 @@ void residual_add(const struct model *m, const struct batch *b, struct tensor x,
                   float scale);
 /* Sums the ranks' parts of the residual stream, and then normed = norm(residual). */
 void norm_run(const struct model *m, const struct batch *b, const struct norm *norm);
+/* norm_run, unless `norm` is NULL, and then `op` with normed as its x. */
+void project(const struct model *m, const struct batch *b, const struct norm *norm,
+             struct linear_op op);

@@ -21,10 +21,8 @@ static void run_layers(const struct model *m, const struct batch *b) {
     const struct llama *llama = (const struct llama *)m;
     for (uint32_t i = 0; i < m->n_layers; i++) {
         const struct layer *l = &llama->layers[i];
-        norm_run(m, b, &l->attention_norm);
-        self_attention_run(m, b, i, &l->attention);
-        norm_run(m, b, &l->mlp_norm);
-        mlp_run(m, b, &l->mlp, &llama->buffers, 1);
+        self_attention_run(m, b, i, &l->attention_norm, &l->attention);
+        mlp_run(m, b, &l->mlp_norm, &l->mlp, &llama->buffers, 1);
     }
 }
 

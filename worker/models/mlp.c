@@ -35,14 +35,13 @@ struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width) {
     return (struct mlp_buffers){hidden, device_alloc(m->dev, 2 * tensor_bytes(hidden))};
 }
 
-void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
-             const struct mlp_buffers *buffers, float scale) {
-    struct device *d = m->dev;
-    d->op->linear(d, &(struct linear_op){.y = batch_rows(b, buffers->hidden),
-                                         .x = m->normed,
-                                         .w = mlp->gate_up,
-                                         .act = ACT_SWIGLU,
-                                         .scratch = buffers->scratch});
+void mlp_run(const struct model *m, const struct batch *b, const struct norm *norm,
+             const struct mlp *mlp, const struct mlp_buffers *buffers, float scale) {
+    project(m, b, norm,
+            (struct linear_op){.y = batch_rows(b, buffers->hidden),
+                               .w = mlp->gate_up,
+                               .act = ACT_SWIGLU,
+                               .scratch = buffers->scratch});
     residual_add(m, b, buffers->hidden, mlp->down, scale);
 }
 

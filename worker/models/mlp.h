@@ -17,9 +17,9 @@ struct mlp_buffers {
 /* Reads <name>.{gate,up,down}_proj. */
 struct mlp mlp_load(const struct model *m, struct weights *w, const char *name, uint32_t width);
 struct mlp_buffers mlp_buffers_new(const struct model *m, uint32_t width);
-/* residual += scale * SwiGLU MLP(normed) */
-void mlp_run(const struct model *m, const struct batch *b, const struct mlp *mlp,
-             const struct mlp_buffers *buffers, float scale);
+/* residual += scale * SwiGLU MLP(norm(residual)), or of normed as it is without a norm. */
+void mlp_run(const struct model *m, const struct batch *b, const struct norm *norm,
+             const struct mlp *mlp, const struct mlp_buffers *buffers, float scale);
 
 struct expert_block {
     struct experts routed;

@@ -29,16 +29,17 @@ struct qwen3_5 {
 static void run_layers(const struct model *m, const struct batch *b) {
     const struct qwen3_5 *q = (const struct qwen3_5 *)m;
     for (const struct layer *l = q->layers; l < q->layers + m->n_layers; l++) {
-        norm_run(m, b, &l->mixer_norm);
         if (l->attends)
-            self_attention_run(m, b, l->index, &l->attention);
+            self_attention_run(m, b, l->index, &l->mixer_norm, &l->attention);
         else
-            linear_attention_run(m, b, l->index, &l->deltanet, &q->deltanet_buffers);
-        norm_run(m, b, &l->mlp_norm);
-        if (m->expert_blocks)
+            linear_attention_run(m, b, l->index, &l->mixer_norm, &l->deltanet,
+                                 &q->deltanet_buffers);
+        if (m->expert_blocks) {
+            norm_run(m, b, &l->mlp_norm);
             experts_run(m, b, &l->experts, &q->expert_buffers, 1);
-        else
-            mlp_run(m, b, &l->mlp, &q->mlp_buffers, 1);
+        } else {
+            mlp_run(m, b, &l->mlp_norm, &l->mlp, &q->mlp_buffers, 1);
+        }
     }
 }
 

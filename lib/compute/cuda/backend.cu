@@ -181,6 +181,7 @@ ops make_ops() {
     table.pool = cuda_pool;
     table.norm = cuda_norm;
     table.linear = cuda_linear;
+    table.norm_linear = cuda_norm_linear;
     table.rope_store = cuda_rope_store;
     table.attention = cuda_attention;
     table.rope_attention = cuda_rope_attention;

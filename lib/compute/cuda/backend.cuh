@@ -15,8 +15,8 @@ using bf16 = __nv_bfloat16;
 struct Blas;
 struct Nccl;
 
-/* For one op at a time: cuBLASLt, split products and split attention. */
-constexpr size_t WORKSPACE_BYTES = 64 << 20;
+/* For one op at a time: cuBLASLt, split sums, and x as FP8. */
+constexpr size_t WORKSPACE_BYTES = 160 << 20;
 
 struct CudaDevice : device {
     cudaStream_t stream;
@@ -83,7 +83,7 @@ struct Carver {
 
 Blas *blas_open(device *d); /* NULL on failure */
 void blas_close(Blas *blas);
-/* cuda_linear for ACT_NONE and ACT_GELU_TANH, at any number of rows. */
+/* cuda_linear for bf16 weights, with ACT_NONE or ACT_GELU_TANH. */
 void blas_linear(device *d, const linear_op &op);
 
 /* Joins the device's group. Failure is the device's. */
@@ -100,6 +100,7 @@ void cuda_pool(device *d, const pool_op *op);
 void cuda_norm(device *d, const norm_op *op);
 void cuda_rope_store(device *d, const rope_store_op *op);
 void cuda_linear(device *d, const linear_op *op);
+void cuda_norm_linear(device *d, const norm_op *norm, const linear_op *op);
 bool cuda_takes_head_dim(uint32_t dim);
 void cuda_attention(device *d, const attention_op *op);
 void cuda_rope_attention(device *d, const rope_store_op *rope, const attention_op *op);

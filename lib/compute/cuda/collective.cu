@@ -33,6 +33,29 @@ bool find(void *library, const char *name, Function &function) {
     return function != nullptr;
 }
 
+__global__ void add_ranks_kernel(float *values, const float *ranks, size_t n, uint32_t size) {
+    const size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    float sum = 0;
+    for (uint32_t rank = 0; i < n && rank < size; rank++)
+        sum += ranks[rank * n + i];
+    if (i < n)
+        values[i] = sum;
+}
+
+/* NCCL's order of summation depends on where a value lies, and so on the rest of the batch. */
+void all_reduce_in_order(device *d, float *values, size_t n) {
+    CudaDevice *c = cuda(d);
+    const size_t most = WORKSPACE_BYTES / sizeof(float) / d->group.size;
+    float *ranks = static_cast<float *>(c->workspace);
+    for (size_t done = 0; done < n; done += most) {
+        const size_t part = MIN(most, n - done);
+        check(d,
+              c->nccl->all_gather(values + done, ranks, part, ncclFloat, c->nccl->comm, c->stream));
+        launch(d, {"adding ranks", uint32_t(CEIL_DIV(part, 256)), 256}, add_ranks_kernel,
+               values + done, ranks, part, d->group.size);
+    }
+}
+
 /* NCCL refuses two ranks on one card unless it takes them to be on different hosts. */
 void pose_as_own_host(uint32_t rank) {
     char host[64];
@@ -73,6 +96,8 @@ void collective_close(Nccl *nccl) {
 }
 
 void cuda_all_reduce(device *d, float *values, size_t n) {
+    if (d->deterministic && d->group.size > 2)
+        return all_reduce_in_order(d, values, n);
     const Nccl *nccl = cuda(d)->nccl;
     check(d, nccl->all_reduce(values, values, n, ncclFloat, ncclSum, nccl->comm, cuda(d)->stream));
 }

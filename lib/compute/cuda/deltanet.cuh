@@ -6,6 +6,23 @@
 
 constexpr uint32_t DIM = DELTANET_DIM, TAPS = DELTANET_TAPS, HEAD_LANES = DIM / 8;
 
+constexpr uint32_t CHUNK = 32, OCTETS = CHUNK / 8;
+
+/* Of one token: what is left of the state before its chunk, and of the token at the chunk's end. */
+struct Decays {
+    float before, after;
+};
+
+/* What prefill works out for all chunks at once. Each has a row for every token. */
+struct Prepared {
+    tensor qkv;
+    tensor solve, mix; /* for each value head, the token's row of its chunk's two matrices */
+    Decays *decays;    /* for each value head */
+};
+
+/* Takes the states through the chunks in order, and leaves outputs in y that are not yet
+ * normalised. */
+void deltanet_scan(device *d, const deltanet_op &op, const Prepared &s);
 /* deltanet_op for sequences of any length. */
 void deltanet_chunked(device *d, const deltanet_op &op);
 
@@ -49,17 +66,18 @@ struct Convolution {
         float squares = 0;
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++) {
-            float sum = older[0].v[i] * taps[i].x + older[1].v[i] * taps[i].y +
-                        older[2].v[i] * taps[i].z + x.v[i] * taps[i].w;
+            float sum = fmaf(
+                older[0].v[i], taps[i].x,
+                fmaf(older[1].v[i], taps[i].y, fmaf(older[2].v[i], taps[i].z, x.v[i] * taps[i].w)));
             y.v[i] = sum * sigmoid(sum);
-            squares += y.v[i] * y.v[i];
+            squares = fmaf(y.v[i], y.v[i], squares);
         }
         older[0] = older[1];
         older[1] = older[2];
         older[2] = x;
         float unit = rsqrtf(warp_reduce<HEAD_LANES>(squares, Sum{}) + 1e-6F);
-        uint32_t kind = channel / (op.net.k_heads * DIM);
-        float scale = kind == 0 ? unit * rsqrtf(float(DIM)) : kind == 1 ? unit : 1;
+        const uint32_t keys = op.net.k_heads * DIM;
+        float scale = channel < keys ? unit * rsqrtf(float(DIM)) : channel < 2 * keys ? unit : 1;
 #pragma unroll
         for (float &value : y.v)
             value *= scale;
@@ -78,10 +96,18 @@ DEVICE Gates gates_of(const deltanet_op &op, uint32_t row, uint32_t head) {
     return {-__expf(row_of<float>(op.net.a_log, 0)[head]) * softplus, sigmoid(float(b[head]))};
 }
 
-/* norm(o) * silu(z) for eight columns of y. Whole warps must call it. */
-DEVICE Eight finish_output(const deltanet_op &op, uint32_t row, uint32_t column, Eight o) {
-    Eight z = load8(row_of<bf16>(op.x, row) + deltanet_channels(&op.net) + column);
-    Eight gain = load8(row_of<float>(op.net.norm.gain, 0) + column % DIM);
+/* The norm's gain times silu(z), for eight columns of y. */
+DEVICE Eight output_gains(const deltanet_op &op, uint32_t row, uint32_t column) {
+    const Eight z = load8(row_of<bf16>(op.x, row) + deltanet_channels(&op.net) + column);
+    Eight gains = load8(row_of<float>(op.net.norm.gain, 0) + column % DIM);
+#pragma unroll
+    for (uint32_t i = 0; i < 8; i++)
+        gains.v[i] = swiglu(z.v[i], gains.v[i]);
+    return gains;
+}
+
+/* Normalises eight of a head's outputs. Whole warps must call it. */
+DEVICE Eight finish_output(const deltanet_op &op, Eight o, const Eight &gains) {
     float squares = 0;
 #pragma unroll
     for (float value : o.v)
@@ -89,6 +115,6 @@ DEVICE Eight finish_output(const deltanet_op &op, uint32_t row, uint32_t column,
     float scale = rsqrtf(warp_reduce<HEAD_LANES>(squares, Sum{}) / float(DIM) + op.net.norm.eps);
 #pragma unroll
     for (uint32_t i = 0; i < 8; i++)
-        o.v[i] = swiglu(z.v[i], o.v[i] * scale * gain.v[i]);
+        o.v[i] *= scale * gains.v[i];
     return o;
 }

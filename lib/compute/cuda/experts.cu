@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr uint32_t ROUTE_WARPS = 4, GROUP_THREADS = 1024, COMBINE_THREADS = 128;
+constexpr uint32_t ROUTE_WARPS = 4, SORT_THREADS = 1024, FEW_ROWS = 8, COMBINE_THREADS = 128;
 
 /* A pair is row * pairs_a_row + its rank among that row's experts; a shared expert comes last. */
 struct Scratch {
@@ -18,6 +18,7 @@ struct Scratch {
     uint32_t *sorted_row, *n_tiles;
     RowTile *tiles;
     tensor hidden, out; /* in sorted order */
+    void *room;         /* for what a wide product reads */
     size_t bytes;
 };
 
@@ -25,9 +26,9 @@ HOST_AND_DEVICE uint32_t pairs_a_row(const experts &e) {
     return e.active + e.shared;
 }
 
-uint32_t most_tiles(const experts &e, uint32_t rows) {
+uint32_t most_tiles(const experts &e, uint32_t rows, uint32_t tile_rows) {
     uint32_t pairs = rows * pairs_a_row(e);
-    return MIN(pairs, e.router.rows + pairs / GROUPED_ROWS);
+    return MIN(pairs, e.router.rows + pairs / tile_rows);
 }
 
 Scratch lay_out(const experts &e, uint32_t rows, void *base) {
@@ -40,9 +41,14 @@ Scratch lay_out(const experts &e, uint32_t rows, void *base) {
     s.pair_weight = carver.array<float>(pairs);
     s.sorted_row = carver.array<uint32_t>(pairs);
     s.n_tiles = carver.array<uint32_t>(1);
-    s.tiles = carver.array<RowTile>(most_tiles(e, rows));
+    s.tiles = carver.array<RowTile>(most_tiles(e, rows, STREAM_TILE_ROWS));
     s.hidden = carver.matrix(DTYPE_BF16, pairs, e.width);
     s.out = carver.matrix(DTYPE_BF16, pairs, e.router.cols);
+    /* In bf16 only the first product needs any, and `out` is not yet in use then. */
+    s.room =
+        e.gate_up.type == DTYPE_F8 || e.down.type == DTYPE_F8
+            ? wide_inputs_room(carver, e.gate_up.type, pairs, MAX(e.router.cols, e.width)).x.data
+            : s.out.data;
     s.bytes = carver.bytes;
     return s;
 }
@@ -51,10 +57,16 @@ DEVICE uint32_t live_rows(const experts_op &op) {
     return min(op.y.rows, *op.live_rows);
 }
 
-/* route: a warp a row. Lane k ends up holding the k-th best expert. */
-__global__ void route_kernel(const experts_op op, const Scratch s) {
+DEVICE Ranked warp_best(Ranked own) {
+    const uint32_t value = __reduce_max_sync(ALL_LANES, uint32_t(own >> 32));
+    return Ranked(value) << 32 |
+           __reduce_max_sync(ALL_LANES, own >> 32 == value ? uint32_t(own) : 0);
+}
+
+/* A warp routes a row. Lane k ends up holding the k-th best expert. */
+DEVICE void route(const experts_op &op, const Scratch &s, uint32_t row) {
     const experts &e = op.experts;
-    uint32_t row = blockIdx.x * ROUTE_WARPS + threadIdx.x / 32, lane = threadIdx.x % 32;
+    const uint32_t lane = threadIdx.x % 32;
     if (row >= live_rows(op))
         return;
     Ranked mine[MAX_EXPERTS / 32], last = ~0ULL, chosen = 0;
@@ -70,7 +82,7 @@ __global__ void route_kernel(const experts_op op, const Scratch s) {
 #pragma unroll
         for (Ranked r : mine)
             best = r < last ? max(best, r) : best;
-        last = warp_reduce(best, Max{});
+        last = warp_best(best);
         chosen = lane == k ? last : chosen;
     }
     float logit = ranked_value(chosen), largest = __shfl_sync(ALL_LANES, logit, 0);
@@ -88,49 +100,80 @@ __global__ void route_kernel(const experts_op op, const Scratch s) {
     }
 }
 
-/* group: a counting sort in one block. The order within an expert varies from run to run, which
- * changes no result, since no row's sums depend on its neighbours. */
-__global__ void __launch_bounds__(GROUP_THREADS)
-    group_kernel(const experts_op op, const Scratch s) {
-    __shared__ uint32_t counts[MAX_EXPERTS + 1], next[MAX_EXPERTS + 1];
+__global__ void route_kernel(const __grid_constant__ experts_op op,
+                             const __grid_constant__ Scratch s) {
+    release_next();
+    await_inputs();
+    route(op, s, blockIdx.x * ROUTE_WARPS + threadIdx.x / 32);
+}
+
+/* One warp turns each expert's count into its first place, and lists the tiles. */
+DEVICE void make_tiles(const experts_op &op, const Scratch &s, uint32_t *counts,
+                       uint32_t tile_rows) {
     const experts &e = op.experts;
-    uint32_t pairs = live_rows(op) * pairs_a_row(e), expert = threadIdx.x;
-    if (expert < e.router.rows)
+    const uint32_t run = CEIL_DIV(e.router.rows, 32), begin = threadIdx.x * run;
+    const uint32_t end = min(begin + run, e.router.rows), shift = __ffs(tile_rows) - 1;
+    uint32_t pairs = 0, tiles = 0, touched = 0;
+    for (uint32_t expert = begin; expert < end; expert++) {
+        pairs += counts[expert];
+        tiles += (counts[expert] + tile_rows - 1) >> shift;
+        touched += expert < e.count && counts[expert];
+    }
+    uint32_t first = warp_running_sum(pairs) - pairs, tile = warp_running_sum(tiles) - tiles;
+    for (uint32_t expert = begin; expert < end; expert++) {
+        const uint32_t count = counts[expert];
+        for (uint32_t done = 0; done < count; done += tile_rows)
+            s.tiles[tile++] = {expert, first + done, min(count - done, tile_rows)};
+        counts[expert] = first;
+        first += count;
+    }
+    touched = __reduce_add_sync(ALL_LANES, touched);
+    if (threadIdx.x == 31) {
+        *s.n_tiles = tile;
+        atomicAdd(op.touched, touched);
+    }
+}
+
+/* group: a counting sort in one block, which first routes the rows if they are few. The order
+ * within an expert varies from run to run, which changes no result, since no row's sums depend on
+ * its neighbours. */
+template <bool ROUTES>
+__global__ void __launch_bounds__(ROUTES ? FEW_ROWS * 32 : SORT_THREADS)
+    group_kernel(const __grid_constant__ experts_op op, const __grid_constant__ Scratch s,
+                 uint32_t tile_rows) {
+    __shared__ uint32_t counts[MAX_EXPERTS + 1];
+    release_next();
+    for (uint32_t expert = threadIdx.x; expert < op.experts.router.rows; expert += blockDim.x)
         counts[expert] = 0;
+    const uint32_t pairs = live_rows(op) * pairs_a_row(op.experts);
+    await_inputs();
+    if (ROUTES)
+        route(op, s, threadIdx.x / 32);
     __syncthreads();
-    for (uint32_t p = threadIdx.x; p < pairs; p += GROUP_THREADS)
+    for (uint32_t p = threadIdx.x; p < pairs; p += blockDim.x)
         atomicAdd(&counts[s.pair_expert[p]], 1);
     __syncthreads();
-    if (expert < e.router.rows) {
-        uint32_t first = 0, tile = 0;
-        for (uint32_t before = 0; before < expert; before++) {
-            first += counts[before];
-            tile += CEIL_DIV(counts[before], GROUPED_ROWS);
-        }
-        next[expert] = first;
-        for (uint32_t done = 0; done < counts[expert]; done += GROUPED_ROWS)
-            s.tiles[tile++] = {expert, first + done, min(counts[expert] - done, GROUPED_ROWS)};
-        if (expert == e.router.rows - 1)
-            *s.n_tiles = tile;
-    }
-    uint32_t touched = __syncthreads_count(expert < e.count && counts[expert]);
-    if (threadIdx.x == 0)
-        *op.touched += touched;
-    for (uint32_t p = threadIdx.x; p < pairs; p += GROUP_THREADS) {
-        uint32_t place = atomicAdd(&next[s.pair_expert[p]], 1);
+    if (threadIdx.x < 32)
+        make_tiles(op, s, counts, tile_rows);
+    __syncthreads();
+    for (uint32_t p = threadIdx.x; p < pairs; p += blockDim.x) {
+        uint32_t place = atomicAdd(&counts[s.pair_expert[p]], 1);
         s.pair_place[p] = place;
-        s.sorted_row[place] = p / pairs_a_row(e);
+        s.sorted_row[place] = p / pairs_a_row(op.experts);
     }
 }
 
 /* combine: y += scale * the weighted results, summed in rank order. Bound: memory. */
 __global__ void combine_kernel(const experts_op op, const Scratch s) {
     uint32_t row = blockIdx.x, column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8;
-    if (row >= live_rows(op) || column >= op.y.cols)
+    release_next();
+    const bool live = row < live_rows(op) && column < op.y.cols;
+    await_inputs();
+    if (!live)
         return;
     float *y = row_of<float>(op.y, row) + column;
     Eight sum = load8(y);
-#pragma unroll 4
+#pragma unroll 9
     for (uint32_t k = 0; k < pairs_a_row(op.experts); k++) {
         uint32_t pair = row * pairs_a_row(op.experts) + k;
         Eight out = load8(row_of<bf16>(s.out, s.pair_place[pair]) + column);
@@ -164,19 +207,31 @@ void cuda_experts(device *d, const experts_op *op) {
 
     linear_op router = plain(s.logits, op->x, e.router, ACT_NONE);
     cuda_linear(d, &router);
-    launch(d, {"route", CEIL_DIV(rows, ROUTE_WARPS), ROUTE_WARPS * 32}, route_kernel, *op, s);
-    launch(d, {"group", 1, GROUP_THREADS}, group_kernel, *op, s);
+    /* Streaming wins while an expert has about one row. */
+    const bool streams =
+        d->deterministic ? d->decoding : rows <= STREAM_ROWS || rows * e.active <= e.count;
+    const uint32_t tile_rows = streams ? STREAM_TILE_ROWS : TILED_ROWS;
+    if (rows <= FEW_ROWS) {
+        launch(d, {"group", 1, FEW_ROWS * 32, 0, EARLY}, group_kernel<true>, *op, s, tile_rows);
+    } else {
+        launch(d, {"route", CEIL_DIV(rows, ROUTE_WARPS), ROUTE_WARPS * 32, 0, EARLY}, route_kernel,
+               *op, s);
+        launch(d, {"group", 1, SORT_THREADS, 0, EARLY}, group_kernel<false>, *op, s, tile_rows);
+    }
 
     auto multiply = [&](const linear_op &each, const uint32_t *x_rows) {
-        Product p{each, s.tiles, s.n_tiles, most_tiles(e, rows), x_rows};
-        if (rows <= SKINNY_ROWS)
-            skinny_product(d, p, rows);
+        Product p{each, s.tiles, s.n_tiles, most_tiles(e, rows, tile_rows), e.router.rows, x_rows};
+        if (streams)
+            stream_product(d, p, MIN(rows, tile_rows));
+        else if (wide_takes(d, each))
+            wide_product(d, p, false, s.room);
         else
-            grouped_product(d, p);
+            tiled_product(d, p, false);
     };
-    multiply(plain(s.hidden, op->x, tensor_rows(e.gate_up, 0, 2 * e.width), ACT_SWIGLU),
+    multiply(plain(s.hidden, tensor_rows(op->x, 0, rows), tensor_rows(e.gate_up, 0, 2 * e.width),
+                   ACT_SWIGLU),
              s.sorted_row);
     multiply(plain(s.out, s.hidden, tensor_rows(e.down, 0, hidden), ACT_NONE), nullptr);
-    launch(d, {"combine", {rows, CEIL_DIV(hidden, COMBINE_THREADS * 8)}, COMBINE_THREADS},
+    launch(d, {"combine", {rows, CEIL_DIV(hidden, COMBINE_THREADS * 8)}, COMBINE_THREADS, 0, EARLY},
            combine_kernel, *op, s);
 }

@@ -80,6 +80,10 @@ DEVICE float gelu(float x) {
     return 0.5F * x * (1 + erff(x * 0.7071067812F));
 }
 
+DEVICE float gelu_tanh(float x) {
+    return __fmul_rn(x, sigmoid(__fmul_rn(x, __fmaf_rn(x * x, 0.0713548163F, 1.5957691216F))));
+}
+
 DEVICE float fast_exp2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -154,11 +158,49 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+DEVICE T load_shared(uint32_t address) {
+    return *static_cast<const T *>(__cvta_shared_to_generic(address));
+}
+
+/* The same number, which the compiler must now keep rather than work out again in every loop. */
+DEVICE uint32_t kept(uint32_t value) {
+    return __shfl_sync(ALL_LANES, value, threadIdx.x);
+}
+
 /* Starts copying 16 bytes to shared memory; with `real` false, zeros, and nothing is read. */
-DEVICE void copy_async(void *to, const void *from, bool real) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(real ? 16 : 0)
+DEVICE void copy_async(uint32_t to, const void *from, bool real) {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], "
+                 "[%1], 16, p;}" ::"r"(to),
+                 "l"(from), "r"(uint32_t(real))
                  : "memory");
+}
+
+DEVICE void copy_async(void *to, const void *from, bool real) {
+    copy_async(shared_address(to), from, real);
+}
+
+/* For data that is read once: it is the first to leave the second-level cache. */
+DEVICE uint64_t passing_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void copy_async(uint32_t to, const void *from, bool real, uint64_t policy) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+        "[%0], [%1], 16, p, %3;}" ::"r"(to),
+        "l"(from), "r"(uint32_t(real)), "l"(policy)
+        : "memory");
+}
+
+DEVICE void copy_async4(uint32_t to, const void *from, bool real) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(
+            to),
+        "l"(from), "r"(uint32_t(real))
+        : "memory");
 }
 
 DEVICE void copy_async8(void *to, const void *from) {
@@ -191,23 +233,18 @@ DEVICE uint4 load_now(const void *from) {
     return v;
 }
 
-/* For data that is read once: it leaves the first-level cache to what is read again. */
-DEVICE uint4 load_streaming(const void *from) {
-    uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
-    return v;
-}
-
 /* Loads 8x8 matrices from shared memory: lane l names row l % 8 of matrix l / 8. */
-DEVICE uint4 load_matrices4(const bf16 *row) {
+DEVICE uint4 load_matrices4(uint32_t row) {
     uint4 m;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
     return m;
+}
+
+DEVICE uint4 load_matrices4(const bf16 *row) {
+    return load_matrices4(shared_address(row));
 }
 
 DEVICE uint2 load_matrices2(const bf16 *row) {

@@ -1,4 +1,6 @@
 /* The ops that treat each row on its own. All are bound by memory: each value moves once. */
+#include <cuda_fp8.h>
+
 #include "lib/base/rng.h"
 #include "lib/compute/cuda/primitives.cuh"
 
@@ -27,12 +29,15 @@ __global__ void copy_blocks_kernel(const blocks b, const copy_list list) {
 template <class T>
 __global__ void fill_random_kernel(const random_op op) {
     for (uint32_t row = blockIdx.x; row < op.y.rows; row += gridDim.x)
-        for (uint32_t c = threadIdx.x; c < op.y.cols; c += THREADS)
-            row_of<T>(op.y, row)[c] =
-                T(rng_uniform(op.seed, op.first + row * op.pitch + c, op.mean, op.std));
+        for (uint32_t c = threadIdx.x; c < op.y.cols; c += THREADS) {
+            float value = rng_uniform(op.seed, op.first + row * op.pitch + c, op.mean, op.std);
+            row_of<T>(op.y, row)[c] = T(op.y.scales ? value / *tensor_scale(op.y, row, c) : value);
+        }
 }
 
 __global__ void embed_kernel(const __grid_constant__ embed_op op) {
+    release_next();
+    await_inputs();
     int32_t given = op.row_of[blockIdx.x];
     const tensor &from = given >= 0 ? op.rows : op.table;
     uint32_t index = given >= 0 ? given : op.ids[blockIdx.x] - op.first_id;
@@ -87,68 +92,6 @@ __global__ void pool_kernel(const pool_op op) {
     }
 }
 
-constexpr uint32_t FEW_ROWS = 16; /* so few that the wait for the gains shows */
-
-/* norm: the row stays in registers, HELD times eight values a thread, and its sums have a fixed
- * order. A narrow row gets one warp, and then needs no barrier. */
-template <class In, uint32_t HELD, bool ONE_WARP>
-__global__ void norm_kernel(const norm_op op, volatile uint32_t *progress, uint32_t mark) {
-    const uint32_t row = blockIdx.x * blockDim.y + threadIdx.y, n = op.y.cols;
-    for (uint32_t c = threadIdx.x * 32; op.y.rows <= FEW_ROWS && c < n; c += blockDim.x * 32)
-        prefetch(row_of<float>(op.norm.gain, 0) + c);
-    if (row >= op.y.rows)
-        return;
-    if (progress && row == 0 && threadIdx.x == 0)
-        *progress = mark;
-    const In *x = row_of<In>(op.x, op.index ? op.index[row] : row);
-    auto column = [](uint32_t h) { return (h * blockDim.x + threadIdx.x) * 8; };
-    auto mean_of = [n](float sum) {
-        return (ONE_WARP ? warp_reduce(sum, Sum{}) : block_reduce(sum, Sum{})) / float(n);
-    };
-
-    Eight held[HELD];
-    float sum = 0, squares = 0;
-#pragma unroll
-    for (uint32_t h = 0; h < HELD; h++)
-        held[h] = column(h) < n ? load8(x + column(h)) : Eight{};
-#pragma unroll
-    for (uint32_t i = 0; i < HELD * 8; i++)
-        sum += held[i / 8].v[i % 8];
-    const float mean = op.norm.kind == NORM_LAYER ? mean_of(sum) : 0;
-#pragma unroll
-    for (uint32_t i = 0; i < HELD * 8; i++) {
-        float &value = held[i / 8].v[i % 8];
-        value = column(i / 8) < n ? value - mean : 0;
-        squares += value * value;
-    }
-    const float scale = rsqrtf(mean_of(squares) + op.norm.eps);
-#pragma unroll
-    for (uint32_t h = 0; h < HELD; h++) {
-        if (column(h) >= n)
-            break;
-        Eight gain = load8(row_of<float>(op.norm.gain, 0) + column(h));
-        Eight y = op.norm.bias.data ? load8(row_of<float>(op.norm.bias, 0) + column(h)) : Eight{};
-#pragma unroll
-        for (uint32_t i = 0; i < 8; i++)
-            y.v[i] += held[h].v[i] * scale * gain.v[i];
-        store8(row_of<bf16>(op.y, row) + column(h), y);
-    }
-}
-
-template <class In>
-void run_norm(device *d, const norm_op &op) {
-    constexpr uint32_t NARROW = 5, WIDE = 4, WARP_ROWS = 4, LONG_STEP_ROWS = 512;
-    static_assert(NORM_MAX_COLS / (WIDE * 8) <= 512, "a block's registers must fit");
-    volatile uint32_t *progress = op.y.rows > LONG_STEP_ROWS ? cuda(d)->progress : nullptr;
-    uint32_t mark = ++cuda(d)->marks;
-    if (op.y.cols <= NARROW * 8 * 32)
-        launch(d, {"norm", CEIL_DIV(op.y.rows, WARP_ROWS), {32, WARP_ROWS}},
-               norm_kernel<In, NARROW, true>, op, progress, mark);
-    else
-        launch(d, {"norm", op.y.rows, CEIL_DIV(op.y.cols, WIDE * 8 * 32) * 32},
-               norm_kernel<In, WIDE, false>, op, progress, mark);
-}
-
 } // namespace
 
 void cuda_copy_blocks(device *d, blocks b, copy_list list) {
@@ -159,11 +102,14 @@ void cuda_copy_blocks(device *d, blocks b, copy_list list) {
 
 void cuda_fill_random(device *d, const random_op *op) {
     launch(d, {"fill", MIN(op->y.rows, 8 * cuda(d)->multiprocessors), THREADS},
-           op->y.type == DTYPE_F32 ? fill_random_kernel<float> : fill_random_kernel<bf16>, *op);
+           op->y.type == DTYPE_F32  ? fill_random_kernel<float>
+           : op->y.type == DTYPE_F8 ? fill_random_kernel<__nv_fp8_e4m3>
+                                    : fill_random_kernel<bf16>,
+           *op);
 }
 
 void cuda_embed(device *d, const embed_op *op) {
-    launch(d, {"embed", op->y.rows, THREADS}, embed_kernel, *op);
+    launch(d, {"embed", op->y.rows, THREADS, 0, EARLY}, embed_kernel, *op);
 }
 
 void cuda_patchify(device *d, const patchify_op *op) {
@@ -172,11 +118,4 @@ void cuda_patchify(device *d, const patchify_op *op) {
 
 void cuda_pool(device *d, const pool_op *op) {
     launch(d, {"pool", op->y.rows, THREADS}, pool_kernel, *op);
-}
-
-void cuda_norm(device *d, const norm_op *op) {
-    if (op->x.type == DTYPE_F32)
-        run_norm<float>(d, *op);
-    else
-        run_norm<bf16>(d, *op);
 }

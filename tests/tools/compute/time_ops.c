@@ -85,41 +85,6 @@ static void time_linear(const char *what, uint32_t m, uint32_t n, uint32_t k, en
     measure(queue_linear, &op, name, (double)tensor_bytes(op.w), 2.0 * m * op.w.rows * k);
 }
 
-static void queue_attention(const void *op, uint32_t round) {
-    struct attention_op each = *(const struct attention_op *)op;
-    each.k = view(inputs, DTYPE_BF16, each.k.rows, each.k.cols, 2 * round + 1);
-    each.v = view(inputs, DTYPE_BF16, each.k.rows, each.k.cols, 2 * round + 2);
-    dev->op->attention(dev, &each);
-}
-
-static void time_attention(struct heads heads, uint32_t n, uint32_t q_len, uint32_t kv_len,
-                           bool causal) {
-    uint32_t pages = kv_len / KV_PAGE_TOKENS;
-    struct attention_seq *seqs = xcalloc(n, sizeof *seqs);
-    uint32_t *table = xcalloc((size_t)n * pages, sizeof *table);
-    for (uint32_t s = 0; s < n; s++)
-        seqs[s] = (struct attention_seq){s * q_len, q_len, kv_len, (int32_t)(s * pages)};
-    for (uint32_t p = 0; p < n * pages; p++)
-        table[p] = p;
-    struct attention_op op = {
-        .y = view(outputs, DTYPE_BF16, n * q_len, heads.q * heads.dim, 0),
-        .q = view(inputs, DTYPE_BF16, n * q_len, heads.q * heads.dim, 0),
-        .k = view(inputs, DTYPE_BF16, n * kv_len, heads.kv * heads.dim, 0),
-        .heads = heads,
-        .seqs = device_constant(dev, seqs, n * sizeof *seqs),
-        .n_seqs = n,
-        .max_q_len = q_len,
-        .page_table = causal ? device_constant(dev, table, sizeof *table * n * pages) : NULL,
-        .causal = causal,
-    };
-    free(seqs);
-    free(table);
-    char name[64];
-    snprintf(name, sizeof name, "attention, head %u, %u x %u on %u", heads.dim, n, q_len, kv_len);
-    measure(queue_attention, &op, name, 2.0 * (double)tensor_bytes(op.k),
-            4.0 * n * q_len * (kv_len - (causal ? q_len / 2.0 : 0)) * heads.q * heads.dim);
-}
-
 static void queue_experts(const void *op, uint32_t round) {
     (void)round;
     dev->op->experts(dev, op);
@@ -219,7 +184,6 @@ static void time_tower(uint32_t tiles) {
     gelu.act = ACT_GELU_TANH;
     time_norm(m, TOWER);
     time_linear("tower qkv", m, 3 * TOWER, TOWER, DTYPE_BF16, plain);
-    time_attention((struct heads){16, 16, 72}, tiles, TILE, TILE, false);
     time_linear("tower out", m, TOWER, TOWER, DTYPE_BF16, added);
     time_linear("tower expand", m, TOWER_MLP, TOWER, DTYPE_BF16, gelu);
     time_linear("tower contract", m, TOWER, TOWER_MLP, DTYPE_BF16, added);
@@ -228,7 +192,6 @@ static void time_tower(uint32_t tiles) {
 static void time_layer(uint32_t seqs, uint32_t tokens) {
     uint32_t m = seqs * tokens;
     time_linear("qkv", m, 144 * 128, HIDDEN, DTYPE_BF16, (struct linear_op){0});
-    time_attention((struct heads){128, 8, 128}, seqs, tokens, MAX(tokens, 1024), true);
     time_linear("shared gate and up", m, 4 * HIDDEN, HIDDEN, DTYPE_BF16,
                 (struct linear_op){.act = ACT_SWIGLU});
     time_linear("attention out, shared down", m, HIDDEN, 4 * HIDDEN, DTYPE_F32,
@@ -256,8 +219,6 @@ int main(void) {
     time_deltanet(1, 1);
     time_deltanet(64, 1);
     time_deltanet(1, 8192);
-    time_attention((struct heads){16, 4, 256}, 1, 1, 1024, true);
-    time_attention((struct heads){16, 4, 256}, 1, 8192, 8192, true);
     time_norm(1, HIDDEN);
     time_linear("head", 1, VOCAB, HIDDEN, DTYPE_F32, (struct linear_op){0});
     time_sample("sample, greedy", (struct sampling){.top_p = 1, .repetition_penalty = 1});

@@ -54,19 +54,48 @@ bool rig_is_oracle(const struct rig *rig) {
     return rig->is_oracle;
 }
 
-struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols,
-                         float std) {
+static struct tensor seeded(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols,
+                            float std, uint16_t kept_bits) {
     struct tensor t = device_tensor(rig->dev, type, rows, cols);
     size_t n = rows * t.stride;
     uint64_t seed = rng_next(&rig->rng);
     uint16_t *rounded = xcalloc(n, sizeof *rounded);
     for (size_t i = 0; i < n; i++)
-        rounded[i] = f32_to_bf16(rng_uniform(seed, i, 0, std));
+        rounded[i] = f32_to_bf16(rng_uniform(seed, i, 0, std)) & kept_bits;
     void *typed = xmalloc(tensor_bytes(t));
     dtype_convert(typed, type, rounded, DTYPE_BF16, n);
     rig->dev->op->upload(rig->dev, t.data, typed, tensor_bytes(t));
     free(typed);
     free(rounded);
+    return t;
+}
+
+struct tensor rig_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols,
+                         float std) {
+    return seeded(rig, type, rows, cols, std, 0xFFFF);
+}
+
+struct tensor rig_coarse_tensor(struct rig *rig, enum dtype type, uint32_t rows, uint32_t cols) {
+    return seeded(rig, type, rows, cols, 1, 0xFFF0);
+}
+
+struct tensor rig_f8_tensor(struct rig *rig, uint32_t rows, uint32_t cols, float std,
+                            bool squares) {
+    struct tensor t = {.type = DTYPE_F8, .rows = rows, .cols = cols, .stride = cols};
+    t.scale_stride = squares ? ROUND_UP(CEIL_DIV(cols, SCALE_BLOCK), 4) : 0;
+    size_t n_scales = squares ? (size_t)CEIL_DIV(rows, SCALE_BLOCK) * t.scale_stride : rows;
+    uint8_t *values = xmalloc(tensor_bytes(t));
+    float *scales = xcalloc(n_scales, sizeof *scales);
+    /* Every code but the two NaNs, which have a deviation of about 100. */
+    for (size_t i = 0; i < tensor_bytes(t); i++)
+        values[i] = (uint8_t)(rng_below(&rig->rng, 127) + 128 * rng_below(&rig->rng, 2));
+    for (size_t i = 0; i < n_scales; i++)
+        scales[i] =
+            bf16_to_f32(f32_to_bf16(std * (float)(40 + rng_below(&rig->rng, 120)) / 1e4F) & 0xFFF0);
+    t.data = device_constant(rig->dev, values, tensor_bytes(t));
+    t.scales = device_constant(rig->dev, scales, n_scales * sizeof *scales);
+    free(values);
+    free(scales);
     return t;
 }
 
@@ -95,7 +124,7 @@ void rig_report_value(struct rig *rig, float value) {
     add(rig, value, 1, true);
 }
 
-static void report(struct rig *rig, struct tensor t, bool by_row) {
+static void report(struct rig *rig, struct tensor t, bool by_row, float slack) {
     struct tensor host = t;
     host.data = xmalloc(tensor_bytes(t));
     rig_read(rig->dev, host.data, t.data, tensor_bytes(t));
@@ -106,7 +135,8 @@ static void report(struct rig *rig, struct tensor t, bool by_row) {
         for (size_t c = 0; c < t.stride; c++)
             squares += (double)row[c] * row[c];
         for (size_t c = 0; c < t.stride; c++)
-            add(rig, row[c], (float)sqrt(squares / (double)t.stride) + (by_row ? 0 : fabsf(row[c])),
+            add(rig, row[c],
+                slack * (float)sqrt(squares / (double)t.stride) + (by_row ? 0 : fabsf(row[c])),
                 !by_row || c + 1 == t.stride);
     }
     free(row);
@@ -114,11 +144,15 @@ static void report(struct rig *rig, struct tensor t, bool by_row) {
 }
 
 void rig_report(struct rig *rig, struct tensor t) {
-    report(rig, t, false);
+    report(rig, t, false, 1);
 }
 
 void rig_report_norms(struct rig *rig, struct tensor t) {
-    report(rig, t, true);
+    report(rig, t, true, 1);
+}
+
+void rig_report_rough_norms(struct rig *rig, struct tensor t) {
+    report(rig, t, true, rig_on_gpu() ? 2.5F : 1);
 }
 
 static struct rig run_on(struct device *d, bool is_oracle, rig_case *run, const void *params) {

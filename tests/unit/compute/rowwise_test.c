@@ -146,8 +146,42 @@ static void test_copies(void **state) {
     rig_compare(run_fill_random, &(enum dtype){DTYPE_BF16}, false, "random bfloat16");
 }
 
+struct norm_case {
+    uint32_t rows, cols;
+    enum norm_kind kind;
+    bool bias, wide_in, gather;
+};
+
+static void run_norm(struct rig *rig, struct device *d, const void *params) {
+    const struct norm_case *c = params;
+    struct tensor y = rig_tensor(rig, d->act, c->rows + 1, c->cols + 8, 1);
+    struct norm_op op = {.y = rig_corner(y, c->rows, c->cols), .norm = {c->kind, 0.1F}};
+    op.x = rig_tensor(rig, c->wide_in ? DTYPE_F32 : d->act, c->rows, c->cols, 3);
+    op.norm.gain = rig_tensor(rig, DTYPE_F32, 1, c->cols, 1);
+    if (c->bias)
+        op.norm.bias = rig_tensor(rig, DTYPE_F32, 1, c->cols, 1);
+    op.index = c->gather ? rig_indices(rig, c->rows, 0, (int32_t)c->rows) : NULL;
+    d->op->norm(d, &op);
+    rig_report(rig, y);
+}
+
+static void test_norm(void **state) {
+    (void)state;
+    static const uint32_t widths[] = {8, 72, 1152, 1280, 1288, 4096, NORM_MAX_COLS};
+    for (uint32_t i = 0; i < 4 * COUNT_OF(widths); i++) {
+        struct norm_case c = {i % 3 ? 70 : 1 + i % 2 * 6,
+                              widths[i / 4],
+                              i % 2 ? NORM_LAYER : NORM_RMS,
+                              i % 4 == 1,
+                              i % 4 > 1,
+                              i % 3 == 1};
+        rig_compare(run_norm, &c, false, "norm case %u, %u wide", i, c.cols);
+    }
+}
+
 int main(void) {
-    const struct CMUnitTest anywhere[] = {cmocka_unit_test(test_rope_store),
+    const struct CMUnitTest anywhere[] = {cmocka_unit_test(test_norm),
+                                          cmocka_unit_test(test_rope_store),
                                           cmocka_unit_test(test_patchify)};
     const struct CMUnitTest gpu_only[] = {cmocka_unit_test(test_copies)};
     int failed = cmocka_run_group_tests(anywhere, NULL, NULL);
