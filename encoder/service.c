@@ -11,8 +11,6 @@
 
 /* A router keeps to BATCHES_IN_FLIGHT, so this is room for several of them. */
 enum { MAX_BATCHES = 8 * BATCHES_IN_FLIGHT };
-/* Ordinary tiles fit in one piece, which the router can keep without a copy. */
-enum { PIECE_BYTES = 4 << 20 };
 
 struct batch {
     struct link *link; /* NULL once it is lost */
@@ -186,7 +184,8 @@ static void take_event(struct service *s, struct link_event *event) {
 static void send_rows(const struct service *s, const struct batch *batch, const uint8_t *rows) {
     const struct encoder_info *info = encoder_runner_info(s->runner);
     size_t row_bytes = dtype_size(info->row_type) * info->row_width;
-    uint32_t piece_rows = (uint32_t)MAX(1, PIECE_BYTES / row_bytes);
+    /* The router passes each piece on while the next is on its way. */
+    uint32_t piece_rows = (uint32_t)MAX(1, LINK_ROWS_PIECE_BYTES / row_bytes);
     Pb__EncodedTile piece = PB__ENCODED_TILE__INIT;
     piece.batch = batch->event->message->encode_batch->batch;
     piece.type = info->row_type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;

@@ -232,7 +232,7 @@ static void a_huge_tile_lets_batches_pass_and_comes_back_in_pieces(void **state)
     uint32_t row = 0;
     while (row < HUGE_ROWS) {
         const Pb__EncodedTile *piece = stage_receive(PB__MESSAGE__BODY_ENCODED_TILE)->encoded_tile;
-        assert_in_range(piece->rows.len, ROW_BYTES, 4 << 20);
+        assert_in_range(piece->rows.len, ROW_BYTES, LINK_ROWS_PIECE_BYTES);
         assert_int_equal(piece->first_row, row);
         assert_memory_equal(piece->rows.data, &row, ROW_BYTES);
         row += (uint32_t)piece->rows.len / ROW_BYTES;
