@@ -100,11 +100,13 @@ void linear_attention_run(const struct model *m, const struct batch *b, uint32_t
                    .stride = channels},
         .scratch = buffers->scratch,
     };
-    project(m, b, norm, (struct linear_op){.y = tensor_cols(op.x, 0, a->in.rows), .w = a->in});
+    /* The small product first, so that the large one's weights are on their way meanwhile. */
     if (a->gates.data)
         project(
-            m, b, NULL,
+            m, b, norm,
             (struct linear_op){.y = tensor_cols(op.x, a->in.rows, a->gates.rows), .w = a->gates});
+    project(m, b, a->gates.data ? NULL : norm,
+            (struct linear_op){.y = tensor_cols(op.x, 0, a->in.rows), .w = a->in});
     for (const struct seq_run *run = b->runs; run < b->runs + b->n_runs; run++) {
         op.seqs = b->recurrent_seqs + run->first;
         op.n_seqs = run->n;
