@@ -116,7 +116,7 @@ static void serve(const struct service *service, const struct dialect *dialect,
     r.json = NULL;
     if (status == ST_OK && dialect->write)
         answer(dialect, &r, &reply, said, &err);
-    if (err.code != ST_OK) {
+    if (err.code != ST_OK && !r.downloads.awaited) {
         fuzz_require_refusal(&err);
         dialect->write_error(&reply, &err);
     }

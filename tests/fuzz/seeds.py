@@ -239,6 +239,7 @@ def tool_requests(style: str) -> Seeds:
     for fields in (
         {"stream": True, "n": 2, "stream_options": {"include_usage": True}},
         {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "low"},
+        {"tool_choice": "none", "include_reasoning": False},
         {"chat_template_kwargs": {"enable_thinking": False}, "continue_final_message": True},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": properties["days"]}}},
     ):
@@ -268,6 +269,13 @@ def request_seeds() -> Seeds:
     settings |= {"stop_token_ids": [3], "seed": 1, "top_p": 0.5, "cache_salt": "s", "priority": 1}
     for model in ("tags", "minicpm", "smolvlm"):
         yield posting(model, CHAT, looking | settings | {"logprobs": True, "top_logprobs": 2})
+        wide = data_url((FIXTURES / "parity" / "small.png").read_bytes())
+        content = [{"type": "image"}, {"type": "image", "url": url}]
+        yield posting(
+            model, CHAT, {"messages": [{"role": "user", "content": content}], "images": [wide]}
+        )
+    # Reading only notes a URL. It is call.c that fetches.
+    yield posting("tags", "/tokenize", {"prompt": "", "images": ["https://pictures.invalid/a"]})
     yield from tool_requests("tags")
     yield from tool_requests("actions")
     yield posting("tags", "/v1/completions", {"prompt": [1, 70], "logprobs": 1, "stream": True})
@@ -277,6 +285,7 @@ def request_seeds() -> Seeds:
     generate = {"text": "a", "images": [url], "input_modalities": "text,image"}
     yield posting("tags", "/generate", generate | {"model_kwargs": settings})
     yield embeds_request()
+    yield b"tags /generate application/x-www-form-urlencoded\ntext=a%20b&streaming=no"
     decision = d3_cases()["three types"]
     yield posting("d3", "/v1/systemone", decision | {"state": [1.5, None], "images": [url]})
     questions = {"q": {"type": "choice", "instructions": "Go", "criteria": {"a": "A", "b": None}}}
