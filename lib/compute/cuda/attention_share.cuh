@@ -315,6 +315,8 @@ struct Decode {
 
     DEVICE void run() {
         const uint32_t first_share = blockIdx.x % plan.blocks;
+        if (!fresh.qkv.data)
+            await_inputs(); /* the kernel before is still writing the newest key and value */
         for (uint32_t share = first_share; share < shares.used; share += plan.blocks) {
             const uint32_t begin = shares.first_page + share * shares.pages_each;
             const uint32_t end = min(begin + shares.pages_each, shares.end_page);
