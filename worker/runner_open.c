@@ -11,6 +11,7 @@ enum {
     /* Enough for a GPU's full speed, and a quarter of the pause that a whole step gives a stream.
      */
     STREAM_TOKENS = 2048,
+    FEW_SEQS = 8,
 };
 
 static void reserve_scratch(struct runner *r, bool keep_logits) {
@@ -92,6 +93,11 @@ static enum status reserve_state(struct runner *r, const struct runner_config *c
             mebibytes(info->kv_pages * facts.page_bytes), info->kv_pages,
             mebibytes((info->max_seqs + info->n_snapshots) * facts.slot_bytes), info->n_snapshots,
             info->max_seqs, info->max_model_len, info->max_batched_tokens);
+    if (d->group.rank == 0 && d->is_gpu && !config->max_seqs && !config->kv_pages &&
+        !config->kv_bytes && info->max_seqs < FEW_SEQS)
+        log_warning("the model nearly fills its share of the GPU, so only %u requests run at once; "
+                    "raise --gpu-memory-utilization or --tensor-parallel-size",
+                    info->max_seqs);
     return ST_OK;
 }
 
