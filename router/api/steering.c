@@ -160,10 +160,10 @@ enum status request_shape_message(struct request *r, struct error *err) {
     if (!frame.calls || r->input.chat.continue_final_message)
         c->tools = NULL;
     TRY(compile(r, &frame, err));
-    r->answer.message = message_begin((struct message_rules){.format = request_format(r),
-                                                             .tools = r->tools,
-                                                             .in_reasoning = c->in_reasoning,
-                                                             .exact = r->grammar.len > 0,
-                                                             .one_call = c->one_call});
+    answer_begin_message(&r->answer, (struct message_rules){.format = request_format(r),
+                                                            .tools = r->tools,
+                                                            .in_reasoning = c->in_reasoning,
+                                                            .exact = r->grammar.len > 0,
+                                                            .one_call = c->one_call});
     return ST_OK;
 }

@@ -13,6 +13,12 @@ struct answer answer_copy(const struct answer *a) {
     return copy;
 }
 
+void answer_begin_message(struct answer *a, struct message_rules rules) {
+    const char *end = rules.format->markers[MARKER_REASONING_END].spelling;
+    a->message = message_begin(rules);
+    a->stops_skip_reasoning = end && a->stops.count > 0 && !stops_mention(&a->stops, end);
+}
+
 const struct pick *answer_picks(const struct answer *a, uint32_t i) {
     return a->picks + (size_t)i * (1 + a->top_logprobs);
 }
@@ -46,9 +52,9 @@ static void find_stop_string(struct answer *a, size_t at) {
     }
 }
 
-/* Moves the ready text to the message, with the markers in their places. */
-static void feed_message(struct answer *a) {
-    size_t at = 0, n_fed = 0, end = a->n_ready;
+/* Moves the text before `end` to the message, with the markers in their places. */
+static void move_text(struct answer *a, size_t end) {
+    size_t at = 0, n_fed = 0;
     const char *text = a->text.data ? a->text.data : "";
     for (; n_fed < a->n_markers && a->markers[n_fed].end <= end; n_fed++) {
         message_push_text(&a->message, text + at, a->markers[n_fed].begin - at);
@@ -59,12 +65,28 @@ static void feed_message(struct answer *a) {
         end = MIN(end, a->markers[n_fed].begin);
     message_push_text(&a->message, text + at, end - at);
     buf_drop(&a->text, end);
-    a->n_ready = 0;
     a->n_markers -= n_fed;
     for (size_t i = 0; (n_fed || end) && i < a->n_markers; i++) {
         struct marker_at next = a->markers[n_fed + i];
         a->markers[i] = (struct marker_at){next.marker, next.begin - end, next.end - end};
     }
+}
+
+/* Takes reasoning past the stop strings, which are meant for the answer. Returns where their search
+ * goes on, which was at `unread`. */
+static size_t pass_reasoning(struct answer *a, size_t unread) {
+    size_t len = a->text.len;
+    while (a->text.len > 0 && message_precedes_answer(&a->message, a->text.data[0]))
+        move_text(a, a->n_markers && a->markers[0].begin == 0 ? a->markers[0].end : 1);
+    if (a->text.len == len)
+        return unread;
+    stops_restart(&a->stops);
+    return 0;
+}
+
+static void feed_message(struct answer *a) {
+    move_text(a, a->n_ready);
+    a->n_ready = 0;
     if (a->message.done) {
         a->finish = FINISH_STOP;
         a->stop_string = NULL;
@@ -100,9 +122,9 @@ void answer_push(struct answer *a, const Pb__Output *output) {
     if (a->finish)
         detokenizer_finish(&a->detokenizer, &a->text);
     a->n_bytes += a->text.len - old_len;
-    find_stop_string(a, old_len);
-    a->n_ready = a->text.len - (a->finish || a->include_stop ? 0 : stops_in_doubt(&a->stops));
     a->n_reasoning_tokens += a->message.place == IN_REASONING;
+    find_stop_string(a, a->stops_skip_reasoning ? pass_reasoning(a, old_len) : old_len);
+    a->n_ready = a->text.len - (a->finish || a->include_stop ? 0 : stops_in_doubt(&a->stops));
     if (a->message.rules.format)
         feed_message(a);
 }

@@ -26,8 +26,9 @@ struct answer {
     struct stops stops;
     bool include_stop; /* in the text */
     uint32_t min_tokens, max_tokens, top_logprobs;
-    struct message message; /* once it is begun, the ready text goes there */
 
+    struct message message; /* once it is begun, the ready text goes there */
+    bool stops_skip_reasoning;
     uint32_t n_tokens, n_reasoning_tokens; /* in all */
     size_t n_bytes;
     enum finish finish;
@@ -45,6 +46,9 @@ struct answer {
     size_t picks_capacity;
 };
 
+/* Before any token, and after the stop strings. They then pass over reasoning, unless one of them
+ * spells its end. */
+void answer_begin_message(struct answer *a, struct message_rules rules);
 /* Of one that has no tokens yet. */
 struct answer answer_copy(const struct answer *a);
 /* For an output with a token, while the answer has not finished. */

@@ -3,6 +3,8 @@
 
 #include "router/output/message.h"
 
+#define XML_FUNCTION "<function="
+
 struct call_syntax_reader {
     void (*take)(struct message *m, char c);
     /* Whether a marker would be part of an argument here. */

@@ -7,7 +7,6 @@
 #include "router/output/calls.h"
 #include "router/output/json_out.h"
 
-#define FUNCTION "<function="
 #define PARAMETER "<parameter="
 
 enum { BEFORE_NAME, BETWEEN_VALUES, BEFORE_VALUE, IN_VALUE };
@@ -25,7 +24,7 @@ static void close_call(struct message *m) {
 
 static void take_name(struct message *m, char c) {
     struct buf *tag = &m->reader.word;
-    size_t head = strlen(FUNCTION);
+    size_t head = strlen(XML_FUNCTION);
     if (m->raw.len || !is_blank(c)) /* but for the newline after </function> */
         buf_putc(&m->raw, c);
     if (tag->len == 0 && is_blank(c))
@@ -35,7 +34,7 @@ static void take_name(struct message *m, char c) {
         buf_putc(calls_arguments(m), '{');
         tag->len = 0;
         m->reader.state = BETWEEN_VALUES;
-    } else if (tag->len < head ? c == FUNCTION[tag->len]
+    } else if (tag->len < head ? c == XML_FUNCTION[tag->len]
                                : c != '>' && (unsigned char)c >= ' ' && tag->len < LONGEST_NAME) {
         buf_putc(tag, c);
     } else {

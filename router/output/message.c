@@ -32,6 +32,21 @@ static void take_reasoning(struct message *m, char c) {
     m->has_reasoning = true;
 }
 
+static void release_draft(struct message *m) {
+    for (size_t i = 0; i < m->draft.len; i++)
+        take_reasoning(m, m->draft.data[i]);
+    m->draft.len = m->n_draft_opened = 0;
+}
+
+/* A marker that no function follows was only mentioned, and holds nothing back. */
+static void take_draft(struct message *m, char c) {
+    buf_putc(&m->draft, c);
+    if (!XML_FUNCTION[m->n_draft_opened] || (m->n_draft_opened == 0 && is_blank(c)))
+        return;
+    if (c != XML_FUNCTION[m->n_draft_opened++])
+        release_draft(m);
+}
+
 static void take_content(struct message *m, char c) {
     if (m->rules.tools && is_blank(c)) {
         buf_putc(&m->blank, c);
@@ -50,7 +65,9 @@ static void take_byte(struct message *m, char c) {
     m->newlines_to_skip = skipped ? m->newlines_to_skip - 1 : 0;
     if (skipped || m->done)
         return;
-    if (m->place == IN_REASONING)
+    if (m->draft.len)
+        take_draft(m, c);
+    else if (m->place == IN_REASONING)
         take_reasoning(m, c);
     else if (m->place == IN_CONTENT)
         take_content(m, c);
@@ -117,14 +134,23 @@ static bool obey(struct message *m, enum marker marker) {
     bool exact = m->rules.exact, wraps = chat_format_wraps_text(m->rules.format);
     /* Left to themselves, models sometimes forget to end their reasoning. */
     bool may_answer = m->place != IN_REASONING || !exact;
-    bool at_start = !m->has_reasoning && !m->has_content && !m->n_calls && m->place != IN_CALLS;
+    bool may_call = marker == MARKER_CALL_START && m->rules.tools && may_answer;
+    bool at_start = !m->has_reasoning && !m->has_content && !m->n_calls && m->place != IN_CALLS &&
+                    !m->draft.len;
     if (marker == MARKER_REASONING_START && at_start && !exact) {
         move_to(m, IN_REASONING, UINT32_MAX);
     } else if (marker == MARKER_REASONING_END && m->place == IN_REASONING) {
+        release_draft(m);
         move_to(m, IN_CONTENT, exact ? 2 : UINT32_MAX);
     } else if (marker == MARKER_TEXT_START && may_answer) {
         move_to(m, IN_CONTENT, 0);
-    } else if (marker == MARKER_CALL_START && m->rules.tools && may_answer) {
+    } else if (may_call && m->place == IN_REASONING && !wraps) {
+        /* Reasoning may try a call out, or quote one from a document. */
+        if (!XML_FUNCTION[m->n_draft_opened])
+            return false;
+        release_draft(m);
+        buf_puts(&m->draft, m->rules.format->markers[marker].spelling);
+    } else if (may_call) {
         move_to(m, IN_CALLS, 0);
         if (!wraps)
             buf_puts(&m->raw, m->rules.format->markers[marker].spelling);
@@ -154,7 +180,7 @@ static void release_spelled(struct message *m) {
 static enum marker being_spelled(const struct message *m) {
     for (int i = 0; i < MARKER_NONE && !m->rules.exact; i++) {
         const char *spelling = m->rules.format->markers[i].spelling;
-        if (spelling && !m->rules.format->markers[i].special &&
+        if (spelling && (m->rereading || !m->rules.format->markers[i].special) &&
             m->spelled.len <= strlen(spelling) &&
             memcmp(spelling, m->spelled.data, m->spelled.len) == 0)
             return (enum marker)i;
@@ -186,8 +212,25 @@ void message_push_marker(struct message *m, enum marker marker) {
     take_marker(m, marker);
 }
 
+bool message_precedes_answer(const struct message *m, char c) {
+    return m->place == IN_REASONING || (c == '\n' && m->newlines_to_skip > 0 && !m->spelled.len);
+}
+
+static void reread_draft(struct message *m) {
+    struct buf draft = m->draft;
+    m->draft = (struct buf){0};
+    m->rereading = true;
+    move_to(m, IN_CONTENT, 0);
+    message_push_text(m, draft.data, draft.len);
+    release_spelled(m);
+    buf_free(&draft);
+}
+
 void message_finish(struct message *m, bool by_choice) {
     release_spelled(m);
+    if (by_choice && !XML_FUNCTION[m->n_draft_opened])
+        reread_draft(m);
+    release_draft(m);
     if (m->place == IN_CALLS)
         end_calls(m, by_choice);
     if (m->place == IN_REASONING)
@@ -215,4 +258,5 @@ void message_free(struct message *m) {
     buf_free(&m->spelled);
     buf_free(&m->blank);
     buf_free(&m->raw);
+    buf_free(&m->draft);
 }

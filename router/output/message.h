@@ -50,6 +50,9 @@ struct message {
     struct buf spelled; /* what may become a marker */
     struct buf blank;   /* white space that a marker may yet remove */
     struct buf raw;     /* what is content after all, unless it turns out to be a call */
+    struct buf draft;   /* a call within reasoning, and all since: a call if reasoning never ends */
+    size_t n_draft_opened; /* bytes of the tag that must follow its marker */
+    bool rereading;        /* the draft, whose markers are spelled out */
     struct call_reader reader;
     size_t calls_capacity;
 };
@@ -60,6 +63,8 @@ struct message message_begin(struct message_rules rules);
 void message_push_text(struct message *m, const char *text, size_t len);
 /* For a marker that came as its own token. */
 void message_push_marker(struct message *m, enum marker marker);
+/* Whether this byte, pushed next, would be reasoning or a blank line after it. */
+bool message_precedes_answer(const struct message *m, char c);
 /* `by_choice` if the model ended the answer itself. */
 void message_finish(struct message *m, bool by_choice);
 void message_sent(struct message *m);

@@ -1,6 +1,7 @@
 #include "router/output/stops.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
@@ -43,6 +44,18 @@ size_t stops_in_doubt(const struct stops *s) {
     for (size_t i = 0; i < s->count; i++)
         longest = MAX(longest, s->items[i].matched);
     return longest;
+}
+
+void stops_restart(struct stops *s) {
+    for (size_t i = 0; i < s->count; i++)
+        s->items[i].matched = 0;
+}
+
+bool stops_mention(const struct stops *s, const char *text) {
+    bool found = false;
+    for (size_t i = 0; i < s->count; i++)
+        found |= memmem(s->items[i].text, s->items[i].len, text, strlen(text)) != NULL;
+    return found;
 }
 
 size_t stops_bytes(const struct stops *s) {

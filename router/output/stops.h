@@ -2,6 +2,7 @@
  * The result does not depend on where the pieces are cut. Starts as {0}. One thread at a time. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -26,6 +27,10 @@ void stops_add(struct stops *s, const char *text, size_t len);
 const struct stop *stops_read(struct stops *s, const char *text, size_t len, size_t *used);
 /* How many of the last bytes read may yet turn out to begin a stop string. */
 size_t stops_in_doubt(const struct stops *s);
+/* Goes on as if nothing had been read. */
+void stops_restart(struct stops *s);
+/* Whether one of the strings holds this text. */
+bool stops_mention(const struct stops *s, const char *text);
 /* The memory that they take. */
 size_t stops_bytes(const struct stops *s);
 void stops_free(struct stops *s);

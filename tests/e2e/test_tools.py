@@ -72,6 +72,13 @@ def test_reasoning_is_switched(model, fields, reasons):
     assert summary(choice) == (("Words", "", []) if reasons else (None, "Words", []))
 
 
+def test_stop_strings_are_for_the_answer(model):
+    model.says(spell(model.style, "Question: rain?\nYes", "It rains.\nQuestion: snow?"))
+    (choice,) = both_ways(model.client, {"messages": [QUESTION], "stop": ["Question:", "\n"]})
+    assert summary(choice) == ("Question: rain?\nYes", "It rains.", [])
+    assert choice["stop_reason"] == "\n"
+
+
 def test_a_request_overrides_the_operators_default(model):
     flags = ["--default-chat-template-kwargs", '{"enable_thinking": false}']
     with Scripted(model.style, *flags) as quiet:

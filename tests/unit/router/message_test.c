@@ -109,10 +109,10 @@ static void join(struct buf *sum, const struct buf *piece) {
 static char *play(const struct trial *t, uint64_t seed) {
     struct rng rng = {seed, 0};
     struct answer a = {.detokenizer = {tokenizer, .skip_special_tokens = true},
-                       .max_tokens = UINT32_MAX,
-                       .message = message_begin(t->rules)};
+                       .max_tokens = UINT32_MAX};
     if (t->stop)
         stops_add(&a.stops, t->stop, strlen(t->stop));
+    answer_begin_message(&a, t->rules);
     struct buf sums[2 + MOST_CALLS] = {0}, out = {0};
     const struct message *m = &a.message;
     for (const char *at = t->text; !a.finish;) {
@@ -167,6 +167,29 @@ static void test_reasoning_between_tags(void **state) {
     expect(on, "a</think>\n\nb", "a|b");
     on = (struct trial){.rules = {&xml, .in_reasoning = true, .exact = true}};
     expect(on, "a</think>\n\n\nb", "a|\nb");
+}
+
+static void test_stop_strings_pass_over_reasoning(void **state) {
+    (void)state;
+    struct trial t = {.rules = {&xml, .in_reasoning = true}, .stop = "\n"};
+    expect(t, "a\nb\n</think>\n\nc\nd", "a\nb|c");
+    expect(t, "a</think><\nd", "a|<");
+    t.rules.in_reasoning = false;
+    expect(t, "<think>\na\nb\n</think>\n\nc\nd", "a\nb|c");
+    t = (struct trial){.rules = {&actions, .in_reasoning = true}, .stop = "red and"};
+    expect(t, "red and red<|END_THINKING|><|START_TEXT|> and red and blue", "red and red| and ");
+}
+
+static void test_a_call_within_reasoning_counts_only_if_that_never_ends(void **state) {
+    (void)state;
+    struct trial t = {.rules = {&xml, .tools = tools, .in_reasoning = true}};
+    expect(t, "Use <tool_call> tags.\n</think>\n\nb", "Use <tool_call> tags.|b");
+    expect(t, "It says " CALL("") "\nso no\n</think>\n\nb", "It says " CALL("") "\nso no|b");
+    expect(t, CALL("") "</think>" CALL(ARGUMENT("n", "1")), CALL("") "||f{\"n\": 1}");
+    expect(t, "a <tool_call>\n" CALL("") "\n" CALL(""), "a <tool_call>||f{}|f{}");
+    expect(t, "a <tool_call>\n<func", "a <tool_call>\n<func|");
+    t.cut_short = true;
+    expect(t, "a " CALL("") " or", "a " CALL("") " or|");
 }
 
 static void test_calls_in_tags(void **state) {
@@ -345,6 +368,8 @@ static void test_arguments_take_their_schemas_types(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_reasoning_between_tags),
+        cmocka_unit_test(test_stop_strings_pass_over_reasoning),
+        cmocka_unit_test(test_a_call_within_reasoning_counts_only_if_that_never_ends),
         cmocka_unit_test(test_calls_in_tags),
         cmocka_unit_test(test_actions),
         cmocka_unit_test(test_pieces_add_up_however_the_tokens_fall),
