@@ -10,7 +10,7 @@ static enum status read_chat(struct request *r, const struct http_request *http,
     (void)whole;
     struct fields f;
     TRY(request_read_json(r, http->body, http->body_len, &f, err));
-    request_refuse_unsupported(&f, FIELDS_CHAT);
+    request_refuse_unsupported(r, &f, FIELDS_CHAT);
     openai_read_options(r, &f);
     r->settings.logprobs = fields_bool(&f, "logprobs", false);
     r->settings.top_logprobs =

@@ -12,7 +12,7 @@ static enum status read_completion(struct request *r, const struct http_request 
     struct fields f;
     TRY(request_read_json(r, http->body, http->body_len, &f, err));
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
-    request_refuse_unsupported(&f, FIELDS_OPENAI);
+    request_refuse_unsupported(r, &f, FIELDS_OPENAI);
     openai_read_options(r, &f);
     constraint_read(&f, &r->constraint);
     r->settings.logprobs = fields_get(&f, "logprobs") != NULL;

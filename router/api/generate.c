@@ -23,7 +23,8 @@ static bool is_one_of(const char *word, const char *const *words) {
 }
 
 /* Unknown fields are ignored, but not those that were plainly meant to change the answer. */
-static enum status check_name(const char *name, bool in_form, struct error *err) {
+static enum status check_name(const struct request *r, const char *name, bool in_form,
+                              struct error *err) {
     static const char *const settings[] = {"messages",
                                            "temperature",
                                            "top_p",
@@ -49,14 +50,18 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
                                            "skip_special_tokens",
                                            "chat_template_kwargs",
                                            "reasoning_effort",
-                                           "enable_thinking",
+                                           "stop_sequences",
+                                           "repeat_penalty",
                                            "mm_processor_kwargs",
                                            "add_generation_prompt",
                                            "continue_final_message",
                                            NULL};
+    static const char *const of_reasoning[] = {"enable_thinking", "thinking_token_budget",
+                                               "thinking_budget", NULL};
     static const char *const pictures[] = {"file", "files", "image", "images", NULL};
     const char *pictures_name = in_form ? "files" : "images";
-    if (is_one_of(name, settings))
+    if (is_one_of(name, settings) ||
+        (request_format(r)->reasoning_switch && is_one_of(name, of_reasoning)))
         return error_set(err, ST_INVALID, "%s belongs in model_kwargs", name);
     if (strcasecmp(name, "stream") == 0)
         return error_set(err, ST_INVALID, "%s is not read: the field is streaming", name);
@@ -72,7 +77,7 @@ static enum status check_name(const char *name, bool in_form, struct error *err)
 static enum status take_form_field(void *context, const char *name, const char *value, size_t len,
                                    struct error *err) {
     struct request *r = context;
-    TRY(check_name(name, true, err));
+    TRY(check_name(r, name, true, err));
     if (strcmp(name, "files") == 0)
         return request_add_image(r, value, len, err);
     if (strcmp(name, "embeds") == 0)
@@ -114,7 +119,7 @@ static enum status read_fields(struct request *r, const struct http_request *htt
     json_t *value;
     json_object_foreach(r->json, name, value) {
         if (!json_is_null(value))
-            TRY(check_name(name, false, err));
+            TRY(check_name(r, name, false, err));
     }
     return fields_get(f, "embeds") ? decode_embeds(r, fields_get(f, "embeds"), err) : ST_OK;
 }
@@ -214,12 +219,14 @@ static void read_conversation(struct request *r, const struct fields *f,
 static void refuse_other_input(const struct request *r, const struct fields *f,
                                const struct fields *kwargs) {
     static const char *const steering[] = {"messages", "chat_template_kwargs", "reasoning_effort",
-                                           "enable_thinking", "mm_processor_kwargs"};
+                                           "mm_processor_kwargs"};
     if (fields_get(f, "text") || r->n_images || json_array_size(fields_get(f, "images")) > 0)
         fields_fail(f, "embeds", "cannot stand beside text or pictures: it holds the whole prompt");
     for (size_t i = 0; i < COUNT_OF(steering); i++)
         if (fields_get(kwargs, steering[i]))
             fields_fail(kwargs, steering[i], "cannot stand beside embeds");
+    if (request_format(r)->reasoning_switch && fields_get(kwargs, "enable_thinking"))
+        fields_fail(kwargs, "enable_thinking", "cannot stand beside embeds");
 }
 
 /* A request_id seeds the sampling, unless there is a seed. */
@@ -242,13 +249,17 @@ static enum status read_generate(struct request *r, const struct http_request *h
     TRY(read_fields(r, http, &f, err));
     TRY(open_kwargs(r, &f));
     struct fields kwargs = fields_child(&f, "model_kwargs");
-    request_refuse_unsupported(&f, FIELDS_PLAIN);
-    request_refuse_unsupported(&kwargs, FIELDS_PLAIN);
+    request_refuse_unsupported(r, &f, FIELDS_PLAIN);
+    request_refuse_unsupported(r, &kwargs, FIELDS_PLAIN);
     read_request_id(r, &f);
     read_modalities(&f, "output_modalities", NULL);
     r->stream = read_streaming(&f);
     r->settings.max_tokens = DEFAULT_MAX_TOKENS;
     request_read_settings(r, &kwargs);
+    request_read_max_tokens(r, &kwargs, "max_tokens");
+    request_read_max_tokens(r, &kwargs, "max_new_tokens");
+    request_read_max_tokens(r, &kwargs, "max_completion_tokens");
+    request_read_max_tokens(r, &kwargs, "max_output_tokens");
     TRY(err->code);
     bool has_embeds = r->prompt.tokens != NULL;
     if (has_embeds)

@@ -35,7 +35,7 @@ static void read_arguments(struct history *h, const struct fields *f) {
         return;
     if (given && !json_is_string(given))
         fields_fail(f, "arguments", "must be a JSON object, or a string that holds one");
-    if (json_string_length(given) > 0) {
+    if (json_string_length(given) > 0 && !request_is_word(given, "null")) {
         char *name = xasprintf("%sarguments", f->path);
         long_integers_parse(name, json_string_value(given), json_string_length(given), h->limits,
                             LONG_INTEGERS_QUOTED, &object, f->err);

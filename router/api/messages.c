@@ -86,12 +86,13 @@ static void refuse_images_key(const struct fields *f) {
 
 /* Clients and templates each know reasoning by one of its two names. */
 static void read_past_reasoning(const struct fields *f, json_t *message) {
-    fields_string(f, "reasoning", NULL);
-    const char *key =
-        *fields_string(f, "reasoning_content", "") ? "reasoning_content" : "reasoning";
-    json_t *text = fields_get(f, key);
-    if (!text)
+    json_t *text = fields_get(f, "reasoning_content");
+    if (json_string_length(text) == 0)
+        text = fields_get(f, "reasoning");
+    if (!json_is_string(text)) { /* at most another server's handle on it */
+        json_object_del(message, "reasoning");
         return;
+    }
     json_object_set(message, "reasoning", text);
     json_object_set(message, "reasoning_content", text);
 }

@@ -3,10 +3,24 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "lib/base/macros.h"
 #include "router/output/json_out.h"
+
+/* Other servers' names stand only for the default, so they shrink to fit and yield to OpenAI's. */
+static void read_max_tokens(struct request *r, const struct fields *f) {
+    static const char *const others[] = {"max_new_tokens", "max_output_tokens"};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        double limit = json_number_value(fields_get(f, others[i]));
+        if (limit >= 1)
+            r->settings.max_tokens = (uint32_t)MIN(limit, INT32_MAX);
+    }
+    request_read_max_tokens(r, f, "max_tokens");
+    request_read_max_tokens(r, f, "max_completion_tokens");
+}
 
 void openai_read_options(struct request *r, const struct fields *f) {
     request_read_settings(r, f);
+    read_max_tokens(r, f);
     r->n_choices = (uint32_t)fields_int(f, "n", 1, OPENAI_MAX_CHOICES, 1);
     struct fields options = fields_child(f, "stream_options");
     r->stream = fields_bool(f, "stream", false);

@@ -138,7 +138,7 @@ enum status request_fit_answer(struct request *r, struct error *err) {
     r->answer.top_logprobs = settings->top_logprobs;
     r->answer.detokenizer.mid_text =
         r->input.kind != PROMPT_CHAT || r->input.chat.continue_final_message;
-    return ST_OK;
+    return request_refuse_reasoning_budget(r, err);
 }
 
 enum status request_plan_generation(struct request *r, struct error *err) {

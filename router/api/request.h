@@ -51,8 +51,10 @@ struct request {
     struct constraint constraint; /* borrows from the JSON */
     struct buf grammar;
     const char *reasoning_off_field; /* if the client turned reasoning off */
-    json_t *tools;                   /* that may be called, kept to type their arguments; or NULL */
-    uint64_t call_name;              /* random, for the ids of calls */
+    char reasoning_budget_field[64]; /* empty unless it set a limit on reasoning */
+    double reasoning_budget;
+    json_t *tools;      /* that may be called, kept to type their arguments; or NULL */
+    uint64_t call_name; /* random, for the ids of calls */
 
     struct branch *branches;
     size_t branches_capacity;
@@ -146,8 +148,10 @@ enum status request_read_embeds(struct request *r, const void *file, size_t len,
 
 /* ---- settings.c ---- */
 
-/* Sampling, stopping and the token limit, under their OpenAI and vLLM names. */
+/* Sampling and stopping, under their OpenAI and vLLM names. */
 void request_read_settings(struct request *r, const struct fields *f);
+/* If it is there, this field is the token limit, over any that was read before. */
+void request_read_max_tokens(struct request *r, const struct fields *f, const char *key);
 /* Biases a token so far down that it is not sampled. */
 enum status request_ban_token(struct request *r, uint32_t token, struct error *err);
 
@@ -164,6 +168,13 @@ enum status request_shape_message(struct request *r, struct error *err);
 enum field_kind { FIELDS_PLAIN, FIELDS_OPENAI, FIELDS_CHAT, FIELDS_UNBUILT };
 
 /* Fails for any other field that would change the answer. */
-void request_refuse_unsupported(const struct fields *f, enum field_kind honoured);
-/* Whether that looks at this field. */
+void request_refuse_unsupported(const struct request *r, const struct fields *f,
+                                enum field_kind honoured);
+/* The same where there is only a prompt. */
+void request_refuse_unsupported_input(const struct fields *f, enum field_kind honoured);
+/* Whether those look at this field. */
 bool request_may_be_unsupported(const char *key);
+/* A limit on the tokens of reasoning fails only if it could be reached, which is known once the
+ * prompt is planned and the answer's limit settled. */
+void request_note_reasoning_budget(struct request *r, const struct fields *f, const char *key);
+enum status request_refuse_reasoning_budget(const struct request *r, struct error *err);

@@ -56,6 +56,11 @@ enum status request_ban_token(struct request *r, uint32_t token, struct error *e
     return ST_OK;
 }
 
+/* Clients that talk to many servers send a setting under each one's name. */
+static const char *name_given(const struct fields *f, const char *usual, const char *other) {
+    return fields_get(f, usual) ? usual : other;
+}
+
 static void read_sampling(struct request *r, const struct fields *f) {
     const struct sampling_defaults *defaults = &r->service->model->sampling;
     Pb__Sampling *s = &r->sampling;
@@ -69,8 +74,9 @@ static void read_sampling(struct request *r, const struct fields *f) {
         s->temperature = 0;
     }
     s->min_p = (float)fields_number(f, "min_p", 0, 1, defaults->min_p);
+    const char *repetition = name_given(f, "repetition_penalty", "repeat_penalty");
     s->repetition_penalty =
-        (float)fields_number(f, "repetition_penalty", 0.01, 100, defaults->repetition_penalty);
+        (float)fields_number(f, repetition, 0.01, 100, defaults->repetition_penalty);
     s->presence_penalty = (float)fields_number(f, "presence_penalty", -2, 2, 0);
     s->frequency_penalty = (float)fields_number(f, "frequency_penalty", -2, 2, 0);
     int64_t seed = fields_int(f, "seed", INT64_MIN, INT64_MAX, -1);
@@ -79,17 +85,16 @@ static void read_sampling(struct request *r, const struct fields *f) {
     read_logit_bias(r, f);
 }
 
-static void read_stop_strings(struct request *r, const struct fields *f) {
-    const json_t *stop = fields_get(f, "stop");
+static void read_stop_strings(struct request *r, const struct fields *f, const char *key) {
+    const json_t *stop = fields_get(f, key);
     size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
     if (count > STOPS_MAX_COUNT)
-        fields_fail(f, "stop", "may hold at most %d strings", STOPS_MAX_COUNT);
+        fields_fail(f, key, "may hold at most %d strings", STOPS_MAX_COUNT);
     for (size_t i = 0; i < count && f->err->code == ST_OK; i++) {
         const json_t *text = json_is_array(stop) ? json_array_get(stop, i) : stop;
         size_t len = json_string_length(text);
         if (!json_is_string(text) || len > STOPS_MAX_BYTES)
-            fields_fail(f, "stop",
-                        "must be a string or a list of strings, of at most %d bytes each",
+            fields_fail(f, key, "must be a string or a list of strings, of at most %d bytes each",
                         STOPS_MAX_BYTES);
         else if (len > 0)
             stops_add(&r->answer.stops, json_string_value(text), len);
@@ -112,22 +117,21 @@ static void read_stop_tokens(struct request *r, const struct fields *f) {
     r->settings.n_stop_tokens = count;
 }
 
-static void read_max_tokens(struct request *r, const struct fields *f) {
-    static const char *const keys[] = {"max_tokens", "max_new_tokens", "max_completion_tokens",
-                                       "max_output_tokens"};
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        if (!fields_get(f, keys[i]))
-            continue;
-        r->settings.max_tokens = (uint32_t)fields_int(f, keys[i], 1, INT32_MAX, 1);
-        r->max_tokens_field = keys[i];
-    }
+void request_read_max_tokens(struct request *r, const struct fields *f, const char *key) {
+    if (!fields_get(f, key))
+        return;
+    r->settings.max_tokens = (uint32_t)fields_int(f, key, 1, INT32_MAX, 1);
+    r->max_tokens_field = key;
 }
 
 void request_read_settings(struct request *r, const struct fields *f) {
     read_sampling(r, f);
-    read_stop_strings(r, f);
+    read_stop_strings(r, f, "stop");
+    if (r->answer.stops.count == 0)
+        read_stop_strings(r, f, "stop_sequences");
     read_stop_tokens(r, f);
-    read_max_tokens(r, f);
+    request_note_reasoning_budget(r, f, "thinking_token_budget");
+    request_note_reasoning_budget(r, f, "thinking_budget");
     request_read_cache_fields(r, f);
     r->settings.min_tokens = (uint32_t)fields_int(f, "min_tokens", 0, INT32_MAX, 0);
     r->settings.priority = (int32_t)fields_int(f, "priority", INT32_MIN, INT32_MAX, 0);

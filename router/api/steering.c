@@ -32,28 +32,31 @@ static void note_wish(struct wish *wish, const struct fields *f, const char *key
     *wish = (struct wish){on, key};
 }
 
-static void read_switch(struct wish *wish, const struct fields *f, const char *key) {
-    if (fields_get(f, key))
-        note_wish(wish, f, key, fields_bool(f, key, true));
+static bool is_among(const char *word, const char *const *words) {
+    while (*words && strcasecmp(*words, word) != 0)
+        words++;
+    return *words != NULL;
 }
 
-static void read_effort(struct wish *wish, const struct fields *f, const char *key) {
-    static const char *const efforts[] = {"none", "minimal", "low", "medium",
-                                          "high", "xhigh",   "max"};
-    const char *effort = fields_string(f, key, NULL);
-    for (size_t i = 0; effort && i < COUNT_OF(efforts); i++) {
-        if (strcasecmp(effort, efforts[i]) == 0) {
-            note_wish(wish, f, key, i > 0);
-            return;
-        }
-    }
-    if (effort)
-        fields_fail(f, key, "must be none, minimal, low, medium, high, xhigh or max");
+/* Servers differ on whether each of these fields is a flag or a level, so any may be either. */
+static void read_switch(struct wish *wish, const struct fields *f, const char *key) {
+    static const char *const off[] = {"none", "false", "off", "disabled", NULL};
+    static const char *const on[] = {"minimal", "low", "medium",  "high",     "xhigh", "max",
+                                     "true",    "on",  "enabled", "adaptive", NULL};
+    static const char *const neither[] = {"", "auto", "default", NULL};
+    const json_t *value = fields_get(f, key);
+    const char *word = json_string_value(value);
+    if (json_is_boolean(value) || json_is_integer(value))
+        note_wish(wish, f, key, json_is_true(value) || json_integer_value(value) != 0);
+    else if (word && (is_among(word, on) || is_among(word, off)))
+        note_wish(wish, f, key, is_among(word, on));
+    else if (value && !(word && is_among(word, neither)))
+        fields_fail(f, key, "must be true, false, none, minimal, low, medium, high, xhigh or max");
 }
 
 static struct fields read_switch_or_object(struct wish *wish, const struct fields *f,
                                            const char *key) {
-    if (!json_is_boolean(fields_get(f, key)))
+    if (json_is_object(fields_get(f, key)))
         return fields_child(f, key);
     read_switch(wish, f, key);
     return (struct fields){.err = f->err};
@@ -63,23 +66,19 @@ static struct fields read_switch_or_object(struct wish *wish, const struct field
 static void read_other_apis(struct request *r, struct wish *wish, const struct fields *f) {
     struct fields reasoning = read_switch_or_object(wish, f, "reasoning");
     struct fields thinking = read_switch_or_object(wish, f, "thinking");
-    read_effort(wish, &reasoning, "effort");
+    read_switch(wish, &reasoning, "effort");
     read_switch(wish, &reasoning, "enabled");
     r->hide_reasoning |= fields_bool(&reasoning, "exclude", false);
     const char *type = fields_string(&thinking, "type", NULL);
     if (type)
         note_wish(wish, f, "thinking", strcmp(type, "disabled") != 0);
-    if (fields_get(&reasoning, "max_tokens"))
-        fields_fail(&reasoning, "max_tokens",
-                    "is not supported: reasoning has no limit of its own");
-    if (fields_get(&thinking, "budget_tokens"))
-        fields_fail(&thinking, "budget_tokens",
-                    "is not supported: reasoning has no limit of its own");
+    request_note_reasoning_budget(r, &reasoning, "max_tokens");
+    request_note_reasoning_budget(r, &thinking, "budget_tokens");
 }
 
 void conversation_read_reasoning(struct request *r, const struct fields *f) {
     struct wish wish = {0};
-    read_effort(&wish, f, "reasoning_effort");
+    read_switch(&wish, f, "reasoning_effort");
     if (wish.key)
         conversation_offer(r, f, wish.key, json_incref(fields_get(f, wish.key)));
     const char *name = request_format(r)->reasoning_switch;
@@ -89,15 +88,14 @@ void conversation_read_reasoning(struct request *r, const struct fields *f) {
     r->hide_reasoning = !fields_bool(f, "include_reasoning", true);
     read_switch(&wish, f, "enable_thinking");
     read_other_apis(r, &wish, f);
-    read_effort(&wish, &kwargs, "reasoning_effort");
+    read_switch(&wish, &kwargs, "reasoning_effort");
     read_switch(&wish, &kwargs, "enable_thinking");
-    read_switch(&wish, &kwargs, "thinking");
-    read_switch(&wish, &kwargs, "reasoning");
+    read_other_apis(r, &wish, &kwargs);
     r->reasoning_off_field = wish.on ? NULL : wish.key;
+    /* Templates compare it with true and false, and a null would hide the default. */
+    json_object_del((json_t *)kwargs.object, name);
     if (wish.key)
         conversation_offer(r, f, name, json_boolean(wish.on));
-    else /* a null must not hide the default */
-        json_object_del((json_t *)kwargs.object, name);
 }
 
 void conversation_read_format(struct request *r, const struct fields *f) {

@@ -45,7 +45,7 @@ static enum status read_input(struct request *r, const struct http_request *http
                               struct error *err) {
     TRY(request_read_json(r, http->body, http->body_len, f, err));
     bool is_chat = fields_get(f, "messages") != NULL;
-    request_refuse_unsupported(f, is_chat ? FIELDS_CHAT : FIELDS_OPENAI);
+    request_refuse_unsupported_input(f, is_chat ? FIELDS_CHAT : FIELDS_OPENAI);
     if (is_chat == (fields_get(f, "prompt") != NULL))
         fields_fail(f, "prompt", "or messages is required, and not both");
     if (is_chat)

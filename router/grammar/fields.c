@@ -71,9 +71,6 @@ void constraint_read(const struct fields *f, struct constraint *c) {
         {"guided_json", "guided_json", CONTENT_SCHEMA},
         {"guided_regex", "guided_regex", CONTENT_REGEX},
         {"guided_choice", "guided_choice", CONTENT_CHOICE},
-        {.key = "guided_grammar"},
-        {.key = "guided_whitespace_pattern"},
-        {.key = "structural_tag"},
     };
     static const char *const switches[] = {"disable_any_whitespace",
                                            "disable_additional_properties"};
@@ -83,6 +80,8 @@ void constraint_read(const struct fields *f, struct constraint *c) {
         read_guide(&outputs, &present[i], c);
     for (size_t i = 0; i < COUNT_OF(former); i++)
         read_guide(f, &former[i], c);
+    if (c->content != CONTENT_FREE) /* alone, it changes nothing */
+        read_guide(f, &(struct guide){.key = "guided_whitespace_pattern"}, c);
     for (size_t i = 0; i < COUNT_OF(switches); i++)
         if (fields_bool(&outputs, switches[i], false))
             fields_fail(&outputs, switches[i], "is not supported, except as false");

@@ -126,15 +126,25 @@ static bool ends_with(const struct tokenizer *tokenizer, const uint32_t *tokens,
     return left == 0;
 }
 
-bool chat_format_in_reasoning(const struct prompt_builder *b, const uint32_t *tokens,
-                              size_t count) {
-    const char *spelling = b->format.markers[MARKER_REASONING_START].spelling;
-    if (spelling && b->format.markers[MARKER_REASONING_START].id < 0)
+/* Whether that marker of reasoning is the last of any in the prompt's open turn. */
+static bool is_last_marker(const struct prompt_builder *b, const uint32_t *tokens, size_t count,
+                           enum marker wanted) {
+    const char *spelling = b->format.markers[wanted].spelling;
+    if (spelling && b->format.markers[wanted].id < 0)
         return ends_with(b->tokenizer, tokens, count, spelling);
     while (spelling && count > 0 && !ends_turn(b, tokens[--count])) {
         enum marker marker = chat_format_marker(&b->format, (int32_t)tokens[count]);
         if (marker != MARKER_NONE)
-            return marker == MARKER_REASONING_START;
+            return marker == wanted;
     }
     return false;
+}
+
+bool chat_format_may_reason(const struct prompt_builder *b, const uint32_t *tokens, size_t count) {
+    return b->format.reasoning_switch && !is_last_marker(b, tokens, count, MARKER_REASONING_END);
+}
+
+bool chat_format_in_reasoning(const struct prompt_builder *b, const uint32_t *tokens,
+                              size_t count) {
+    return is_last_marker(b, tokens, count, MARKER_REASONING_START);
 }

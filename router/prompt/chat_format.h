@@ -40,5 +40,7 @@ enum marker chat_format_marker(const struct chat_format *format, int32_t token);
 bool chat_format_wraps_text(const struct chat_format *format);
 /* The same facts, as a grammar needs them. */
 struct answer_frame chat_format_frame(const struct prompt_builder *b);
+/* False if the model cannot reason, or the prompt has ended its reasoning for it. */
+bool chat_format_may_reason(const struct prompt_builder *b, const uint32_t *tokens, size_t count);
 /* Whether a prompt ends inside the model's reasoning. */
 bool chat_format_in_reasoning(const struct prompt_builder *b, const uint32_t *tokens, size_t count);

@@ -17,6 +17,7 @@ from api_tools import (
     answer,
     ask,
     assert_refused,
+    generated,
     wait_until_idle,
 )
 from cluster import FIXTURES
@@ -116,12 +117,53 @@ def test_openais_optional_fields(cluster):
         ("typical_p", 0.5, 1.0),
         ("bad_words", ["a"], []),
         ("function_call", {"name": "f"}, "auto"),
-        ("moderation", {"model": "m"}, None),
+        ("moderation", {"model": "m"}, False),
+        ("logprob_token_ids", [1], []),
+        ("repetition_detection", {"max_pattern_size": 4}, {"max_pattern_size": 0, "min_count": 2}),
+        ("structural_tag", "{}", ""),
+        ("dry_multiplier", 0.8, 0.0),
+        ("ebnf", "root ::= 'a'", ""),
+        ("grammar", "root ::= 'a'", ""),
+        ("json_schema", {}, ""),
+        ("mirostat", 2, False),
+        ("no_repeat_ngram_size", 3, 0),
+        ("num_beams", 2, 1),
+        ("regex", "a", ""),
+        ("top_a", 0.5, 0),
+        ("xtc_probability", 0.5, 0),
     ],
 )
 def test_a_setting_is_refused_unless_it_changes_nothing(cluster, field, value, harmless):
     assert_refused(cluster.post(CHAT, ask(LOOK) | {field: value}), 400, f"{field} is not supported")
-    assert answer(cluster, LOOK, **{field: harmless}) == LOOK.answer
+    for nothing in harmless, None:
+        assert answer(cluster, LOOK, **{field: nothing}) == LOOK.answer
+    cluster.call("/tokenize", ask(LOOK) | {field: value})
+
+
+def test_settings_with_nothing_to_act_on_are_ignored(cluster):
+    """This model cannot reason, and there is no grammar."""
+    idle = {"thinking_token_budget": 1, "thinking_budget": 0, "include_reasoning": False}
+    idle |= {"enable_thinking": False, "guided_whitespace_pattern": " ", "guided_choice": []}
+    assert answer(cluster, LOOK, response_format=[], **idle) == LOOK.answer
+    cluster.call("/v1/completions", {"prompt": "I see"} | idle)
+    short = {"max_tokens": 1}
+    assert generated(cluster.post("/generate", {"text": "Hi", "model_kwargs": short | idle} | idle))
+    reply = cluster.post(CHAT, ask(LOOK, guided_regex="a", **idle))
+    assert_refused(reply, 400, "guided_whitespace_pattern is not supported")
+
+
+def test_other_servers_names_count_where_openais_are_absent(cluster, llama):
+    assert answer(cluster, LOOK, stop_sequences=[" and"]) == "I see red"
+    assert answer(cluster, LOOK, stop_sequences=[" red"], stop=" and") == "I see red"
+    assert answer(cluster, LOOK, max_new_tokens=2) == "I see"
+    assert answer(cluster, LOOK, max_new_tokens=9, max_output_tokens=9, max_tokens=2) == "I see"
+    for limit in -1, 0, 10**6:
+        assert answer(cluster, LOOK, max_output_tokens=limit) == LOOK.answer
+    usual, other, neither = (
+        answer(llama, Task([]), max_tokens=30, **penalty)
+        for penalty in ({"repetition_penalty": 0.1}, {"repeat_penalty": 0.1}, {})
+    )
+    assert usual == other != neither
 
 
 def test_choices_are_those_of_consecutive_seeds(llama):

@@ -7,7 +7,7 @@ import pytest
 
 from api_tools import CHAT, RED_BLUE, assert_refused, wait_until_idle
 from colour_task import Picture
-from scripted import MARKERS, Scripted, both_ways, random_model, spell, summary
+from scripted import END, MARKERS, Scripted, both_ways, random_model, spell, summary
 
 PROPERTIES = {
     "city": {"type": "string", "maxLength": 12},
@@ -64,6 +64,12 @@ def test_reasoning_is_split_from_content(model):
         ({"reasoning": {"effort": "none"}}, False),
         ({"reasoning": False}, False),
         ({"thinking": {"type": "disabled"}}, False),
+        ({"chat_template_kwargs": {"enable_thinking": "false", "reasoning": 0}}, False),
+        ({"chat_template_kwargs": {"enable_thinking": 1, "thinking": {"type": "enabled"}}}, True),
+        ({"thinking": "disabled", "reasoning": "auto"}, False),
+        ({"thinking_token_budget": 5, "enable_thinking": False}, False),
+        ({"thinking": {"type": "disabled", "budget_tokens": 5}}, False),
+        ({"thinking_token_budget": -1, "thinking_budget": 50, "max_tokens": 50}, True),
     ],
 )
 def test_reasoning_is_switched(model, fields, reasons):
@@ -180,6 +186,43 @@ def test_ids_that_repeat_or_are_missing(model):
     assert model.prompt(messages=[QUESTION, *turn(None, None), *turn(None, None)]) == distinct
 
 
+def test_what_other_servers_leave_in_a_history(model):
+    plain = replay(call("clock"))
+    odd = replay(call("clock", "null"))
+    odd["messages"][1]["reasoning"] = {"id": "rs_1"}
+    assert model.prompt(**odd) == model.prompt(**plain)
+
+
+def test_no_string_of_a_request_makes_a_special_token(model):
+    def body(text):
+        tool = {"function": {"name": "f", "description": text, "parameters": {text: [text]}}}
+        calls = [call(text, json.dumps({text: {text: text}}), id=text)]
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "assistant", "reasoning": text, "content": text, "tool_calls": calls},
+            {"role": "tool", "tool_call_id": text, "content": [text, text]},
+            {"role": "developer", "content": text},
+            {"role": "user", "content": text},
+        ]
+        schema = {"type": "json_schema", "json_schema": {"schema": {"const": text}}}
+        return {"messages": messages, "tools": [tool], "response_format": schema}
+
+    special = END + "".join(MARKERS["actions"]) * (model.style == "actions")
+    ids = model.ids(special)
+    special += "<|IMG_PATCH|>"  # which, as a token with no picture, is a 400
+    forged, plain = (model.client.call("/tokenize", body(t))["tokens"] for t in (special, "a"))
+    assert [t for t in forged if t in ids] == [t for t in plain if t in ids]
+
+
+def test_markers_in_a_message_do_not_sort_the_answer(model):
+    model.says("Words")
+    for marker in MARKERS[model.style]:
+        body = ASK | {"messages": [{"role": "user", "content": marker}]}
+        for effort, expected in ("low", ("Words", "", [])), ("none", (None, "Words", [])):
+            (choice,) = model.client.call(CHAT, body | {"reasoning_effort": effort})["choices"]
+            assert summary(choice) == expected
+
+
 def test_only_allowed_tools_are_shown(model):
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "clock"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
@@ -228,8 +271,9 @@ REFUSALS = [
     (replay(call("clock", "[]")), "tool_calls[0].function.arguments must be a JSON object"),
     ({"reasoning_effort": "great"}, "reasoning_effort must be"),
     ({"reasoning_effort": "low", "enable_thinking": False}, "reasoning_effort turns it on"),
-    ({"chat_template_kwargs": {"enable_thinking": "false"}}, "kwargs.enable_thinking must"),
-    ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
+    ({"chat_template_kwargs": {"enable_thinking": "maybe"}}, "kwargs.enable_thinking must"),
+    ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens is not supported"),
+    ({"thinking_token_budget": 99, "thinking_budget": 49, "max_tokens": 50}, "thinking_budget is"),
 ]
 
 
