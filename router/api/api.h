@@ -22,9 +22,9 @@ struct api {
     struct metrics metrics;
     uint32_t n_calls;
     uint64_t body_bytes;
-    bool stopping;    /* /health says so */
-    bool draining;    /* new requests are turned away */
-    bool out_of_time; /* and so are those that were still being read */
+    bool stopping;           /* /health says so */
+    bool draining;           /* new requests are turned away */
+    atomic_bool out_of_time; /* and so are those still being read; fetching threads see it too */
 };
 
 /* ---- routes.c ---- */

@@ -90,10 +90,15 @@ static enum status make_room(struct call *c) {
     return encoding_open(&c->encoding, &r->prompt, width, &c->error);
 }
 
+static bool is_unwanted(void *context) {
+    const struct call *c = context;
+    return c->gone || c->api->out_of_time;
+}
+
 static void fetch_pictures(struct task *task) {
     struct call *c = (struct call *)task;
     c->error = (struct error){0};
-    downloads_fetch(&c->request.downloads, c->api->service.options, c->planned_at, &c->gone,
+    downloads_fetch(&c->request.downloads, c->api->service.options, c->planned_at, is_unwanted, c,
                     &c->error);
 }
 
@@ -103,7 +108,8 @@ static void on_pictures_fetched(struct task *task) {
     struct call *c = (struct call *)task;
     struct request *r = &c->request, first = *r;
     c->planned_at = clock_ns();
-    if (c->error.code != ST_OK || reserve(c, downloads_bytes(&r->downloads), "a download")) {
+    if (check_open(c->api->out_of_time, &c->error) != ST_OK || c->error.code != ST_OK ||
+        reserve(c, downloads_bytes(&r->downloads), "a download")) {
         call_conclude(c);
         return;
     }

@@ -14,8 +14,9 @@ void downloads_ask(struct downloads *d, const char *url, char *label) {
 }
 
 enum status downloads_fetch(struct downloads *d, const struct router_options *options,
-                            uint64_t asked_at, const atomic_bool *abandoned, struct error *err) {
-    static atomic_uint_fast64_t bytes_in_flight;
+                            uint64_t asked_at, bool (*is_abandoned)(void *context), void *context,
+                            struct error *err) {
+    static atomic_uint_fast64_t bytes_in_flight, lookups_paid_at;
     uint64_t allowed = (uint64_t)(options->image_fetch_timeout * (double)NS_PER_S);
     d->awaited = false;
     if (clock_ns() - asked_at > allowed)
@@ -27,9 +28,11 @@ enum status downloads_fetch(struct downloads *d, const struct router_options *op
         .max_file_bytes = (uint64_t)options->max_image_bytes,
         .max_total_bytes = (uint64_t)options->max_body_bytes,
         .deadline_ns = clock_ns() + allowed,
-        .abandoned = abandoned,
+        .is_abandoned = is_abandoned,
+        .context = context,
         .bytes_in_flight = &bytes_in_flight,
         .max_bytes_in_flight = (uint64_t)options->body_memory,
+        .lookups_paid_at = &lookups_paid_at,
     };
     TRY(fetch_all(d->items, d->count, &rules, err));
     d->fetched = true;

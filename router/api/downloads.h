@@ -19,7 +19,8 @@ void downloads_ask(struct downloads *d, const char *url, char *label);
 /* Blocks, for at most --image-fetch-timeout. Fails as fetch_all does, or with ST_BUSY if as long
  * has already passed since `asked_at`. */
 enum status downloads_fetch(struct downloads *d, const struct router_options *options,
-                            uint64_t asked_at, const atomic_bool *abandoned, struct error *err);
+                            uint64_t asked_at, bool (*is_abandoned)(void *context), void *context,
+                            struct error *err);
 uint64_t downloads_bytes(const struct downloads *d);
 /* Hands over the next file's bytes. False in the first reading. */
 bool downloads_take(struct downloads *d, struct image_file *out);

@@ -15,12 +15,17 @@
 
 enum { AT_ONCE = 4, MAX_URL_BYTES = 16384, POLL_MS = 100 };
 
+/* So 240 lookups may be left behind at once, and then four a second. */
+#define LOOKUP_COST_NS (250 * NS_PER_MS)
+#define LOOKUP_CREDIT_NS (60 * NS_PER_S)
+
 struct transfer {
     struct fetching *fetching;
     struct download *download;
     CURL *easy; /* NULL while the place is free */
     CURLU *url;
     uint32_t redirects;
+    bool looked_up;      /* its host's name is known to be no longer with the resolver */
     const char *refused; /* the kind of an address that was not tried */
     struct error error;
 };
@@ -69,6 +74,7 @@ static curl_socket_t open_socket(void *context, curlsocktype purpose, struct cur
     (void)purpose;
     struct transfer *t = context;
     const struct fetch_rules *rules = t->fetching->rules;
+    t->looked_up = true;
     const char *kind = rules->refusal ? rules->refusal(&to->addr) : NULL;
     if (!kind)
         return socket(to->family, to->socktype | SOCK_CLOEXEC, to->protocol);
@@ -113,13 +119,30 @@ static size_t on_bytes(char *data, size_t size, size_t count, void *context) {
     return size * count;
 }
 
+/* A lookup cannot be cancelled, so closing either waits for it or leaves its thread behind. */
+static void leave_lookup(struct transfer *t) {
+#if LIBCURL_VERSION_NUM >= 0x075700
+    atomic_uint_fast64_t *paid_at = t->fetching->rules->lookups_paid_at;
+    uint_fast64_t now = clock_ns(), seen = *paid_at;
+    while (seen < now + LOOKUP_CREDIT_NS &&
+           !atomic_compare_exchange_weak(paid_at, &seen, MAX(seen, now) + LOOKUP_COST_NS))
+        continue;
+    curl_easy_setopt(t->easy, CURLOPT_QUICK_EXIT, (long)(seen < now + LOOKUP_CREDIT_NS));
+#else
+    (void)t;
+#endif
+}
+
 static void close_transfer(struct transfer *t) {
+    if (t->easy && !t->looked_up)
+        leave_lookup(t);
     if (t->easy)
         curl_multi_remove_handle(t->fetching->multi, t->easy);
     curl_easy_cleanup(t->easy);
     curl_url_cleanup(t->url);
     t->easy = NULL;
     t->url = NULL;
+    t->looked_up = false;
 }
 
 static enum status open_transfer(struct transfer *t, const char *url) {
@@ -138,9 +161,6 @@ static enum status open_transfer(struct transfer *t, const char *url) {
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_bytes);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, t);
     curl_easy_setopt(easy, CURLOPT_PRIVATE, t);
-#if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* closing does not wait for a slow resolver */
-#endif
     /* A proxy from the environment would connect to addresses that were never judged. */
     if (!easy || (t->fetching->rules->refusal && curl_easy_setopt(easy, CURLOPT_PROXY, "")) ||
         curl_multi_add_handle(t->fetching->multi, easy) != CURLM_OK)
@@ -161,6 +181,7 @@ static enum status follow(struct transfer *t, const char *location) {
 }
 
 static enum status end_transfer(struct transfer *t, CURLcode result) {
+    t->looked_up = true;
     TRY(t->error.code);
     long status = status_of(t);
     char *location = NULL;
@@ -213,7 +234,7 @@ static enum status run(struct fetching *f, struct download *next, const struct d
         }
         if (!busy)
             return ST_OK;
-        if (*f->rules->abandoned || clock_ns() >= f->rules->deadline_ns) {
+        if (f->rules->is_abandoned(f->rules->context) || clock_ns() >= f->rules->deadline_ns) {
             error_set(&busy->error, ST_INVALID, "it did not come within --image-fetch-timeout");
             return blame(busy, err);
         }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/socket.h>
 
@@ -23,10 +24,14 @@ struct fetch_rules {
     uint32_t max_redirects;
     uint64_t max_file_bytes, max_total_bytes;
     uint64_t deadline_ns;
-    const atomic_bool *abandoned;
+    bool (*is_abandoned)(void *context);
+    void *context;
 
     atomic_uint_fast64_t *bytes_in_flight; /* of all threads; as before, on return */
     uint64_t max_bytes_in_flight;
+    /* Of all threads, and 0 at first. It rations the lookups that fetches leave running; past that,
+     * a fetch waits for its own beyond the deadline. */
+    atomic_uint_fast64_t *lookups_paid_at;
 };
 
 /* Whether the URL is well formed, http(s), and of one of the hosts. Resolves no name. */

@@ -1,6 +1,7 @@
 """Pictures by URL. Every URL is of a server that these tests start on loopback."""
 
 import contextlib
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -19,8 +20,9 @@ from api_tools import (
     send_unread,
     wait_until_idle,
 )
-from cluster import PATIENCE, wait_until
+from cluster import PATIENCE, Cluster, wait_until
 from colour_task import QUESTION, Picture
+from test_exposure import make_certificate
 
 FILES = {"/a": RED_BLUE.file(), "/b c": Picture("green", "yellow", format="JPEG").file()}
 FILES |= {"/page": b"<html>a secret</html>", "/large": bytes(50_001), "/empty": b""}
@@ -65,15 +67,27 @@ def no_proxy():
         yield
 
 
-@pytest.fixture
-def site():
+@contextlib.contextmanager
+def open_site(certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.release = [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}"
+        if certificate:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(*certificate)
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.release.set()
+            server.shutdown()
+
+
+@pytest.fixture
+def site():
+    with open_site() as server:
         yield server
-        server.release.set()
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +116,28 @@ def test_fetched_pictures_keep_their_places_among_others(cluster, site):
     assert generated(cluster.post("/generate", body)) == LOOK.answer
     reply = cluster.post(CHAT, chat(a), {"X-Request-Id": "kept"})
     assert reply.headers["X-Request-Id"] == "kept"
+
+
+def test_a_signed_url_is_sent_as_it_is_written(cluster, site):
+    path = "/a%2Fb;c?key=x%2By%3D&name=a+b,c"
+    cluster.post(CHAT, chat(f"{site.url}{path}#part"))
+    assert site.requests == [path]
+
+
+def test_https_needs_a_trusted_certificate_for_its_host(cluster, site, tmp_path):
+    certificate = make_certificate(tmp_path)
+    env = {"SSL_CERT_FILE": certificate[0]}
+    with (
+        open_site(certificate) as secure,
+        Cluster(COLOUR, "--allow-private-image-urls", env=env) as trusting,
+    ):
+        url = f"{secure.url}/a"
+        assert_refused(cluster.post(CHAT, chat(url)), 400, "certificate")
+        misnamed = url.replace("127.0.0.1", "localhost")
+        assert_refused(trusting.post(CHAT, chat(misnamed)), 400, "certificate")
+        assert secure.requests == []
+        for given in url, f"{site.url}/to/{url}":
+            assert text(trusting.call(CHAT, chat(given))) == LOOK.answer
 
 
 def test_redirects_are_followed_up_to_the_limit(cluster, site):
@@ -168,6 +204,15 @@ def test_a_client_that_leaves_ends_its_fetch(cluster, site):
     with send_unread(cluster, chat(f"{site.url}/held")):
         wait_until(lambda: site.requests, "the fetch")
     wait_until_idle(cluster)
+
+
+def test_a_fetch_does_not_outlast_the_shutdown_timeout(site):
+    flags = ["--image-fetch-timeout", PATIENCE, "--shutdown-timeout", 0]
+    with Cluster(COLOUR, *ALLOWED, *flags) as cluster, ThreadPoolExecutor() as clients:
+        reply = clients.submit(cluster.post, CHAT, chat(f"{site.url}/held"))
+        wait_until(lambda: site.requests, "the fetch")
+        cluster.stop()
+        assert_refused(reply.result(), 503, "shutting down")
 
 
 def test_a_slow_server_is_given_up(serve, site):

@@ -8,12 +8,15 @@
 
 #include <arpa/inet.h>
 #include <curl/curl.h>
+#include <netdb.h>
 #include <poll.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 #include "lib/base/thread.h"
@@ -101,15 +104,36 @@ static const char *refuse_other_ports(const struct sockaddr *address) {
     return ((const struct sockaddr_in *)address)->sin_port == open_port ? NULL : "private";
 }
 
+static atomic_bool lookup_began, lookup_ended;
+static sem_t lookup_may_end;
+
+/* In place of the C library's, so that no name is ever sent to a resolver. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+int getaddrinfo(const char *name, const char *service, const struct addrinfo *hints,
+                struct addrinfo **out) {
+    (void)name, (void)service, (void)hints, (void)out;
+    lookup_began = true;
+    sem_wait(&lookup_may_end);
+    usleep(300000); /* for a fetch that does not wait to return first */
+    lookup_ended = true;
+    return EAI_NONAME;
+}
+
+static bool leaves_during_a_lookup(void *context) {
+    (void)context;
+    return lookup_began;
+}
+
 static enum status fetch_from(struct site *site, uint64_t already, struct error *err) {
-    atomic_uint_fast64_t in_flight = already;
-    atomic_bool abandoned = false;
+    atomic_uint_fast64_t in_flight = already, paid_at = 0;
+    lookup_began = false;
     struct fetch_rules rules = {.refusal = refuse_other_ports,
                                 .max_redirects = 1,
                                 .max_file_bytes = 4,
                                 .max_total_bytes = 4,
                                 .deadline_ns = UINT64_MAX,
-                                .abandoned = &abandoned,
+                                .is_abandoned = leaves_during_a_lookup,
+                                .lookups_paid_at = &paid_at,
                                 .bytes_in_flight = &in_flight,
                                 .max_bytes_in_flight = 10};
     struct download d = {.url = xasprintf("http://127.0.0.1:%d", ntohs(site->port)), .label = "it"};
@@ -162,6 +186,35 @@ static void all_fetches_share_one_budget(void **state) {
     close(site.socket);
 }
 
+/* Returns when the lookups left behind are then paid for. */
+static uint64_t abandon_a_lookup(uint64_t paid_before) {
+    atomic_uint_fast64_t in_flight = 0, paid_at = paid_before;
+    struct fetch_rules rules = {.refusal = refuse_other_ports,
+                                .deadline_ns = UINT64_MAX,
+                                .is_abandoned = leaves_during_a_lookup,
+                                .bytes_in_flight = &in_flight,
+                                .lookups_paid_at = &paid_at};
+    struct download d = {.url = "http://slow.invalid/", .label = "it"};
+    lookup_began = lookup_ended = false;
+    assert_int_equal(fetch_all(&d, 1, &rules, &(struct error){0}), ST_INVALID);
+    return paid_at;
+}
+
+static void only_so_many_lookups_are_left_running(void **state) {
+    (void)state;
+    sem_init(&lookup_may_end, 0, 1);
+    abandon_a_lookup(clock_ns() + 3600 * NS_PER_S);
+    assert_true(lookup_ended);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    uint64_t now = clock_ns();
+    assert_true(abandon_a_lookup(0) > now);
+    assert_false(lookup_ended);
+    sem_post(&lookup_may_end);
+    while (!lookup_ended)
+        usleep(10000);
+#endif
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(addresses_are_judged_to_the_edges_of_their_blocks),
@@ -169,6 +222,7 @@ int main(void) {
         cmocka_unit_test(the_rule_is_asked_again_at_a_redirect),
         cmocka_unit_test(a_proxy_in_the_environment_is_not_used),
         cmocka_unit_test(all_fetches_share_one_budget),
+        cmocka_unit_test(only_so_many_lookups_are_left_running),
     };
     curl_global_init(CURL_GLOBAL_DEFAULT);
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
