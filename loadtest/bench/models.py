@@ -4,7 +4,7 @@ import json
 import multiprocessing
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -22,6 +22,7 @@ class Model:
     shape: Shape
     tiny: Shape  # stands in for it in a rehearsal
     finish: Callable[[Shape, Path], None] | None = None  # changes the folder once it is written
+    flags: tuple[str, ...] = ()
 
 
 def add_weights(shape: Shape, folder: Path) -> None:
@@ -48,7 +49,10 @@ QWEN_08B = published("qwen3.5-0.8b")
 QWEN_4B = published("qwen3.5-4b")
 QWEN_9B = published("qwen3.5-9b")
 QWEN_27B = published("qwen3.5-27b")
-QWEN_MOE = published("qwen3.5-35b-a3b", "tiny-qwen3.5-moe")
+QWEN_MOE = replace(
+    published("qwen3.5-35b-a3b", "tiny-qwen3.5-moe"),
+    flags=("--gpu-memory-utilization=0.98",),  # the default share of an H100 holds little else
+)
 MINICPM = published("minicpm-v-4.6", "tiny-minicpm-4.6")
 SMOLVLM = published("smolvlm-2.2b", "tiny-smolvlm")
 QWEN_27B_FP8 = published("qwen3.5-27b-fp8", "tiny-qwen3.5-fp8")
