@@ -5,10 +5,12 @@
 #include <sys/mman.h>
 
 #include "lib/base/mem.h"
+#include "lib/compute/cpu/amx.h"
 #include "lib/compute/cpu/kernels.h"
 
 static void cpu_close(struct device *d) {
     team_free(cpu_team(d));
+    free(((struct cpu_device *)d)->split);
     free(d);
 }
 
@@ -110,6 +112,7 @@ struct device *cpu_open(uint32_t threads, const struct group *group) {
     cpu->base.act = DTYPE_F32;
     cpu->base.group = *group;
     cpu->team = team_new(threads);
+    cpu->split = amx_enable() ? aligned_alloc(64, CPU_SPLIT_BYTES) : NULL;
     snprintf(cpu->base.name, sizeof cpu->base.name, "cpu (%u thread%s)", threads,
              threads == 1 ? "" : "s");
     return &cpu->base;

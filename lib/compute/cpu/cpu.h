@@ -1,5 +1,6 @@
-/* cpu.h: the CPU backend: float32 arithmetic on the stored weights. It is the default without a
- * GPU, and the oracle for every CUDA kernel. Ops have finished when they return. */
+/* cpu.h: the CPU backend: float32 arithmetic on the stored weights, but see amx.h. It is the
+ * default without a GPU, and the oracle for every CUDA kernel. Ops have finished when they return.
+ */
 #pragma once
 
 #include "lib/compute/ops.h"

@@ -4,11 +4,12 @@
 #include "lib/compute/cpu/team.h"
 #include "lib/compute/ops.h"
 
-enum { CPU_MAX_HEAD_DIM = 256 };
+enum { CPU_MAX_HEAD_DIM = 256, CPU_SPLIT_BYTES = 32 << 20 };
 
 struct cpu_device {
     struct device base;
     struct team *team;
+    char *split; /* CPU_SPLIT_BYTES for the inputs of matrix units; NULL without those */
 };
 
 static inline struct team *cpu_team(struct device *d) {

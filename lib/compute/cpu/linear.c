@@ -3,16 +3,17 @@
 #include <math.h>
 
 #include "lib/base/macros.h"
+#include "lib/compute/cpu/amx.h"
 #include "lib/compute/cpu/kernels.h"
-#include "lib/compute/cpu/matmul.h"
 #include "lib/compute/cpu/simd.h"
 
-enum { BLOCK_ROWS = 192 };
+enum { BLOCK_ROWS = AMX_MAX_ROWS, SPLIT_BLOCK_BYTES = 3 << 19 /* in the second-level cache */ };
 
 struct product {
     const struct device *dev;
     const struct linear_op *op;
     uint32_t block_rows;
+    char *split; /* x as the matrix units take it, if they are used */
 };
 
 static uint32_t panel_outputs(const struct linear_op *op) {
@@ -72,19 +73,56 @@ VECTORISED static void linear_task(const void *context, uint32_t index) {
         bias[j] = op->bias.data ? ((const float *)op->bias.data)[r] : 0;
     }
     _Alignas(64) float sums[BLOCK_ROWS][PANEL];
-    matmul_rows((struct floats){sums[0], PANEL},
-                (struct floats){tensor_row(op->x, row), op->x.stride}, m, &w, op->x.cols,
-                matmul_summation(product->dev, m));
+    struct floats out = {sums[0], PANEL}, x = {tensor_row(op->x, row), op->x.stride};
+    if (product->split)
+        amx_rows(out, product->split + row / AMX_GROUP * amx_group_bytes(op->x.cols), m, &w,
+                 op->x.cols);
+    else
+        matmul_rows(out, x, m, &w, op->x.cols, matmul_summation(product->dev, m));
     for (uint32_t i = 0; i < m; i++)
         finish_row(op, sums[i], bias, (float *)tensor_row(op->y, row + i) + col,
                    MIN(outputs, op->y.cols - col));
 }
 
+static void split_task(const void *context, uint32_t group) {
+    const struct product *product = context;
+    struct tensor x = product->op->x;
+    uint32_t row = group * AMX_GROUP;
+    amx_split(product->split + group * amx_group_bytes(x.cols),
+              (struct floats){tensor_row(x, row), x.stride},
+              MIN(product->op->y.rows - row, (uint32_t)AMX_GROUP), x.cols);
+}
+
+/* In blocks as even as they go, of at most `most` rows and a multiple of `grain`. */
+static void run_blocks(struct device *d, const struct linear_op *op, char *split, uint32_t most,
+                       uint32_t grain) {
+    uint32_t rows = op->y.rows, even = CEIL_DIV(rows, CEIL_DIV(rows, most));
+    struct product product = {d, op, ROUND_UP(even, grain), split};
+    if (split)
+        team_run(cpu_team(d), split_task, &product, CEIL_DIV(rows, AMX_GROUP),
+                 (uint64_t)rows * op->x.cols * 4);
+    team_run(cpu_team(d), linear_task, &product,
+             CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(rows, product.block_rows),
+             (uint64_t)rows * op->w.rows * op->x.cols);
+}
+
+static void run_on_matrix_units(struct device *d, const struct linear_op *op, char *split) {
+    size_t group_bytes = amx_group_bytes(op->x.cols);
+    uint32_t fit = (uint32_t)(CPU_SPLIT_BYTES / group_bytes) * AMX_GROUP;
+    uint32_t most = (uint32_t)MIN(MAX(SPLIT_BLOCK_BYTES / group_bytes, 1) * AMX_GROUP, BLOCK_ROWS);
+    for (uint32_t first = 0; first < op->y.rows; first += fit) {
+        struct linear_op part = *op;
+        part.y = tensor_rows(op->y, first, MIN(op->y.rows - first, fit));
+        part.x = tensor_rows(op->x, first, part.y.rows);
+        run_blocks(d, &part, split, most, AMX_GROUP);
+    }
+}
+
 void cpu_linear(struct device *d, const struct linear_op *op) {
-    if (!op->y.rows)
-        return;
-    uint32_t block_rows = CEIL_DIV(op->y.rows, CEIL_DIV(op->y.rows, BLOCK_ROWS));
-    uint32_t tasks = CEIL_DIV(op->y.cols, panel_outputs(op)) * CEIL_DIV(op->y.rows, block_rows);
-    team_run(cpu_team(d), linear_task, &(struct product){d, op, block_rows}, tasks,
-             (uint64_t)op->y.rows * op->w.rows * op->x.cols);
+    char *split = ((struct cpu_device *)d)->split;
+    if (split && op->w.type == DTYPE_BF16 && amx_group_bytes(op->x.cols) <= CPU_SPLIT_BYTES &&
+        matmul_summation(d, op->y.rows) == SUM_IN_ORDER)
+        run_on_matrix_units(d, op, split);
+    else if (op->y.rows)
+        run_blocks(d, op, NULL, BLOCK_ROWS, 1);
 }

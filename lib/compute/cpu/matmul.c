@@ -76,13 +76,6 @@ void matmul_panels(struct floats out, struct floats x, uint32_t m, struct floats
         half_panel(offset(out, 0, j), x, m, offset(panels, 0, j), k, accumulate);
 }
 
-/* The processor's own prefetching loses its way among several short rows, so they are asked for in
- * order, one group ahead. The address need not be valid. */
-INLINE void prefetch(const void *row, size_t bytes_on) {
-    __builtin_prefetch((const void *)((uintptr_t)row + bytes_on), 0,
-                       2); // NOLINT(performance-no-int-to-ptr)
-}
-
 INLINE f32x8 load_weights(const struct panel_rows *w, const enum dtype type, size_t row,
                           size_t at) {
     if (type == DTYPE_F8)
@@ -96,6 +89,7 @@ INLINE void dot_tile(struct floats out, struct floats x, const int m, const stru
                      const enum dtype type, size_t first, uint32_t k) {
     f32x8 sums[DOT_ROWS][DOT_COLS] = {{{0}}};
     for (size_t p = 0; p < k; p += LANES) {
+        /* The processor's own prefetching loses its way among short rows. */
         prefetch(w->data[first], DOT_COLS * (w->row_bytes + p * dtype_size(type)));
         for (int j = 0; j < DOT_COLS; j++) {
             f32x8 weights = load_weights(w, type, first + j, p);
@@ -116,26 +110,6 @@ INLINE void dot_rows(struct floats out, struct floats x, uint32_t m, const struc
             dot_tile(offset(out, i, 0), offset(x, i, 0), DOT_ROWS, w, type, j, k);
         for (; i < m; i++)
             dot_tile(offset(out, i, 0), offset(x, i, 0), 1, w, type, j, k);
-    }
-}
-
-/* Interleaves within halves twice, which is cheap, and then exchanges the halves. */
-INLINE void transpose8(f32x8 v[LANES]) {
-    for (int round = 0; round < 2; round++) {
-        f32x8 next[LANES];
-        for (size_t i = 0; i < 4; i++) {
-            size_t from = i / 2 * 4 + i % 2;
-            next[2 * i] = __builtin_shufflevector(v[from], v[from + 2], 0, 8, 1, 9, 4, 12, 5, 13);
-            next[2 * i + 1] =
-                __builtin_shufflevector(v[from], v[from + 2], 2, 10, 3, 11, 6, 14, 7, 15);
-        }
-        for (int i = 0; i < LANES; i++)
-            v[i] = next[i];
-    }
-    for (size_t i = 0; i < 4; i++) {
-        f32x8 low = v[i], high = v[i + 4];
-        v[i] = __builtin_shufflevector(low, high, 0, 1, 2, 3, 8, 9, 10, 11);
-        v[i + 4] = __builtin_shufflevector(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
     }
 }
 

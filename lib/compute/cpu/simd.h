@@ -85,3 +85,29 @@ INLINE f32x8 exp8(f32x8 x) {
 INLINE f32x8 gate8(f32x8 x, f32x8 z) {
     return x / (exp8(-z) + 1.0F);
 }
+
+/* Interleaves within halves twice, which is cheap, and then exchanges the halves. */
+INLINE void transpose8(f32x8 v[LANES]) {
+    for (int round = 0; round < 2; round++) {
+        f32x8 next[LANES];
+        for (size_t i = 0; i < 4; i++) {
+            size_t from = i / 2 * 4 + i % 2;
+            next[2 * i] = __builtin_shufflevector(v[from], v[from + 2], 0, 8, 1, 9, 4, 12, 5, 13);
+            next[2 * i + 1] =
+                __builtin_shufflevector(v[from], v[from + 2], 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+        for (int i = 0; i < LANES; i++)
+            v[i] = next[i];
+    }
+    for (size_t i = 0; i < 4; i++) {
+        f32x8 low = v[i], high = v[i + 4];
+        v[i] = __builtin_shufflevector(low, high, 0, 1, 2, 3, 8, 9, 10, 11);
+        v[i + 4] = __builtin_shufflevector(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+}
+
+/* Into the second-level cache. The address need not be valid. */
+INLINE void prefetch(const void *from, size_t bytes_on) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
+    __builtin_prefetch((const void *)((uintptr_t)from + bytes_on), 0, 2);
+}
