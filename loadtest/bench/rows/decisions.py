@@ -1,19 +1,19 @@
 """The decision API over HTTP: d3-lite and Cua-S1, whose merged adapter costs nothing."""
 
-import http.client
 import json
 import random
 import re
+import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import decision_tools
 import vocabulary
+from api_tools import request_head
 from bench.figures import Figure
 from bench.models import QWEN_08B, QWEN_4B, Model
 from bench.run import Row, Run, Server
@@ -23,7 +23,8 @@ from cluster import PATIENCE, Client, data_url
 from decision_tools import CUA, ROUTE, Body
 
 WORDS = [word for word in vocabulary.WORDS.split() if word.isalpha()]
-WARM_UPS = 3
+# Each of the router's threads pays for fresh pages on its first picture or two.
+WARM_UPS = 32
 
 
 def add_codes(_: Shape, folder: Path) -> None:
@@ -47,20 +48,26 @@ class Timing:
     tokens: int
 
 
+def exchange(connection: socket.socket, body: bytes) -> Timing:
+    """Over a bare socket, since http.client would add a tenth to the shortest times."""
+    message = request_head(ROUTE, len(body)) + body
+    start, received = time.perf_counter(), b""
+    connection.sendall(message)
+    while not received.endswith(b'"output_tokens":0}}'):
+        piece = connection.recv(1 << 16)
+        received += piece
+        assert piece and received.startswith(b"HTTP/1.1 200"), received
+    ms = (time.perf_counter() - start) * 1e3
+    head, _, reply = received.decode().partition("\r\n\r\n")
+    assert '"error"' not in reply, reply
+    stages = {name: float(took) for name, took in re.findall(r"(\w+);dur=([\d.]+)", head)}
+    return Timing(ms, stages, json.loads(reply)["usage"]["input_tokens"])
+
+
 def send_in_turn(client: Client, bodies: list[bytes]) -> list[Timing]:
-    timings = []
-    with closing(http.client.HTTPConnection(client.host, client.port, PATIENCE)) as connection:
-        for body in bodies:
-            start = time.perf_counter()
-            connection.request("POST", ROUTE, body)
-            response = connection.getresponse()
-            reply = response.read()
-            ms = (time.perf_counter() - start) * 1e3
-            assert response.status == 200 and b'"error"' not in reply, reply
-            stages = re.findall(r"(\w+);dur=([\d.]+)", response.headers["Server-Timing"])
-            tokens = json.loads(reply)["usage"]["input_tokens"]
-            timings.append(Timing(ms, {name: float(took) for name, took in stages}, tokens))
-    return timings
+    with socket.create_connection((client.host, client.port), PATIENCE) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return [exchange(connection, body) for body in bodies]
 
 
 def request(words: int, questions: int = 1) -> Body:
@@ -78,12 +85,15 @@ def words_for(run: Run, tokens: int) -> int:
 
 
 def latency(run: Run, name: str, make: Callable[[int], Body], runs: int, most: float) -> Figure:
-    bodies = [json.dumps(make(i)).encode() for i in range(WARM_UPS + run.size(runs))]
-    timings = send_in_turn(run.cluster, bodies)[WARM_UPS:]
+    warm_ups = run.size(WARM_UPS)
+    bodies = [json.dumps(make(i)).encode() for i in range(warm_ups + run.size(runs))]
+    timings = send_in_turn(run.cluster, bodies)
+    cold, timings = statistics.median(t.ms for t in timings[:8]), timings[warm_ups:]
     stages = {
         name: statistics.median(t.stages[name] for t in timings) for name in timings[0].stages
     }
-    note = f"median of {len(timings)} requests of {timings[0].tokens:,} tokens, one at a time; "
+    note = f"median of {len(timings)} requests of {timings[0].tokens:,} tokens, one at a time, "
+    note += f"after {warm_ups} of which the first 8 took a median {cold:.1f}; "
     note += "ms: " + ", ".join(f"{stage} {ms:.2f}" for stage, ms in stages.items() if ms)
     return Figure(name, statistics.median(t.ms for t in timings), "ms", note, most=most)
 
@@ -100,7 +110,7 @@ def d3_picture(run: Run) -> Iterator[Figure]:
     def make(seed: int) -> Body:
         return request(words) | {"images": [data_url(photograph(side, side, seed), "image/jpeg")]}
 
-    yield latency(run, f"a new {side}×{side} JPEG", make, 9, 40)
+    yield latency(run, f"a new {side}×{side} JPEG", make, 15, 40)
 
 
 def d3_load(run: Run) -> Iterator[Figure]:
