@@ -76,10 +76,11 @@ def in_fp8(shape: Any, **text: int) -> Shape:
     return changed
 
 
-# Too large for fixtures. Three blocks do not split evenly between two ranks.
+# Too large for fixtures. Three blocks do not split evenly between two ranks. A tied stack
+# is too unsteady for a GPU's FP8 activations, which would cost transformers a cosine of 0.98 too.
 TINY_FP8 = {
     "tiny-command-a-fp8": in_fp8(TINY["tiny-command-a"], mlp=48),
-    "tiny-qwen3.5-fp8": in_fp8(TINY["tiny-qwen3.5"], hidden=256, mlp=384),
+    "tiny-qwen3.5-fp8": in_fp8(TINY["tiny-qwen3.5"], hidden=256, mlp=384, tied=False),
     "tiny-qwen3.5-moe-fp8": in_fp8(TINY["tiny-qwen3.5-moe"], hidden=256, mlp=256),
 }
 

@@ -22,10 +22,6 @@ SHAPES = TINY_FP8 | {
     ),
     "channels in every module": replace(SPARSE, fp8=Fp8(False, ())),
 }
-# A GPU rounds a prompt's activations to FP8 too, as these checkpoints ask. Doing that to the
-# reference costs the dense Qwen a cosine of 0.982 and ties of 0.23, so it is allowed twice as much.
-# The others keep 0.998.
-DENSE_LIMITS = test_logits.Limits(least_cosine=0.964, near_tie=0.46)
 
 
 def write(name, folder):
@@ -41,8 +37,7 @@ def test_against_dequantised_weights(name, tmp_path):
     assert b"F8_E4M3" in (folder / "model.safetensors").read_bytes()
     if DEVICE == "cuda":
         model = model.to(test_logits.TORCH_DEVICE)
-        limits = DENSE_LIMITS if name == "tiny-qwen3.5-fp8" else test_logits.BF16
-        test_logits.compare(name, shape, model, processor, folder, [], tmp_path, limits)
+        test_logits.compare(name, shape, model, processor, folder, [], tmp_path)
         return
     chats = parity.tiny_chats("tiny-command-a" if "command" in name else "tiny-qwen3.5")
     chats = {title: chats[title] for title in ("short text", "long text", "one picture")}

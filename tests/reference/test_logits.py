@@ -7,7 +7,7 @@ with -s to see each chat's figures. The published widths need a GPU of 80 GB and
 import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,16 +25,9 @@ from shapes.qwen3_5 import Hybrid
 from shapes.smolvlm import Llama
 
 STEPS = 32
+LEAST_COSINE = 0.996
+NEAR_TIE = 0.15  # in standard deviations of the step's logits
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@dataclass(frozen=True)
-class Limits:
-    least_cosine: float
-    near_tie: float  # in standard deviations of the step's logits
-
-
-BF16 = Limits(least_cosine=0.996, near_tie=0.15)
 
 
 def four_layers(name, vocab=None):
@@ -102,7 +95,7 @@ def measure(model, processor, chat, reply, logits):
     return float(torch.cosine_similarity(got, wanted).min()), shortfall
 
 
-def compare(name, shape, model, processor, folder, flags, scratch, limits=BF16):
+def compare(name, shape, model, processor, folder, flags, scratch):
     if isinstance(processor, hf.Idefics3Processor):
         # torchvision has no Lanczos before 0.27. Pillow's is within 3 levels of it.
         processor.image_processor = hf.Idefics3ImageProcessorPil.from_pretrained(folder)
@@ -117,12 +110,12 @@ def compare(name, shape, model, processor, folder, flags, scratch, limits=BF16):
             f"{name}, {title}: least cosine {cosine:.6f}; {int((shortfall > 0).sum())} of {STEPS}"
             f" tokens differ, by at most {shortfall.max():.3f} deviations"
         )
-        if not (cosine >= limits.least_cosine and shortfall.max() <= limits.near_tie):
+        if not (cosine >= LEAST_COSINE and shortfall.max() <= NEAR_TIE):
             failed.append(title)
     if swapped:
         cosine, _ = measure(model, processor, swapped, *results["one picture"])
         print(f"{name}, control with a swapped picture: least cosine {cosine:.6f}")
-        if not cosine < limits.least_cosine:
+        if not cosine < LEAST_COSINE:
             failed.append("control")
     assert not failed
 

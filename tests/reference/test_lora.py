@@ -10,7 +10,6 @@ import parity
 import test_logits
 from checkpoints import TINY, TINY_FP8
 from cluster import DEVICE, FIXTURES, Cluster
-from test_fp8 import DENSE_LIMITS
 
 EVERY_PROJECTION = r".*(proj(_qkv|_z|_a|_b)?|qkv|fc\d|linear_\d)"
 
@@ -30,8 +29,7 @@ def check(name, shape, model, processor, folder, scratch, ranks=1):
     flags = ["--lora", scratch / "adapter"]
     if DEVICE == "cuda":
         model = model.to(test_logits.TORCH_DEVICE)
-        limits = DENSE_LIMITS if getattr(shape, "fp8", None) else test_logits.BF16
-        test_logits.compare(name, shape, model, processor, folder, flags, scratch, limits)
+        test_logits.compare(name, shape, model, processor, folder, flags, scratch)
         return
     chats = parity.tiny_chats(name)
     chats = {title: chats[title] for title in ("three turns", "one picture") if title in chats}
