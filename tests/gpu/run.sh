@@ -48,7 +48,7 @@ run_part() {
     caches) by_family tests/e2e/test_caches.py ;;
     deterministic) by_family tests/e2e/test_deterministic.py ;;
     decisions) check -s tests/e2e/test_decisions{,_cua}.py -k 'those_of or same_bytes or causal' ;;
-    graphs) check tests/e2e/test_graphs.py ;;
+    graphs) check tests/e2e/test_{graphs,step_endings}.py ;;
     ranks) check -s tests/e2e/test_tensor_parallel.py ;;
     logits) check -s tests/reference/test_logits.py ;;
     fp8) check -s tests/reference/test_fp8.py -k dequantised ;;
