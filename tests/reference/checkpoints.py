@@ -231,6 +231,7 @@ def quantize(form: Fp8, model: Any, folder: Path) -> Any:
     widened = type(model).from_pretrained(
         None, config=model.config, state_dict=exact, dtype=torch.float32
     )
+    widened.name_or_path = str(folder)  # or peft would look for it on the hub
     return widened.to(model.device).requires_grad_(False)
 
 
