@@ -27,6 +27,8 @@ bool cuda_check(device *d, cudaError_t result, const char *what) {
 
 void launch_kernel(device *d, const Launch &l, const void *kernel, void **args) {
     CudaDevice *c = cuda(d);
+    if (!c->hopper && l.shared_bytes > PORTABLE_SHARED_BYTES)
+        return cuda_fail(d, l.name, "it needs more shared memory than some cards have");
     auto [limit, fresh] = c->shared_limits.try_emplace(kernel, 0);
     /* Kernels share a multiprocessor only if they divide its memory in the same way. */
     if (fresh && l.early && c->hopper)

@@ -18,6 +18,9 @@ struct Nccl;
 /* For one op at a time: cuBLASLt, split sums, and x as FP8. */
 constexpr size_t WORKSPACE_BYTES = 160 << 20;
 
+/* The shared memory that every card from Ampere on allows a block. */
+constexpr size_t PORTABLE_SHARED_BYTES = 99 << 10;
+
 struct CudaDevice : device {
     cudaStream_t stream;
     cudaEvent_t fences[DEVICE_FENCES];

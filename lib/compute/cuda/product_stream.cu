@@ -16,7 +16,7 @@ static_assert(THREADS == NORM_THREADS, "a norm here must have the bits of its ow
 
 /* Offsets in a slot, which starts with the weights. NORMED keeps all of x, and none in the slots.
  */
-template <uint32_t ROWS_, bool F8_, bool NORMED_>
+template <uint32_t ROWS_, bool F8_, bool NORMED_, uint32_t FEWER = 0>
 struct Memory {
     static constexpr bool F8 = F8_, NORMED = NORMED_;
     static constexpr uint32_t ROWS = ROWS_, X = LINES * LINE_BYTES;
@@ -25,7 +25,7 @@ struct Memory {
     static constexpr uint32_t SLOT = SCALES + (F8 ? LINE_BYTES : 0), HELD = MAX(ROWS, 8U);
     /* On a multiprocessor. Widening FP8 is work that more warps hide better. */
     static constexpr uint32_t BLOCKS = F8 && ROWS == 1 ? 3 : 2;
-    static constexpr uint32_t STAGES = (NORMED ? 22000 : 26200) / BLOCKS / SLOT;
+    static constexpr uint32_t STAGES = (NORMED ? 22000 : 26200) / BLOCKS / SLOT - FEWER;
 
     char rings[SLICES][STAGES * SLOT];
     bf16 normed[NORMED ? STREAM_NORM_COLS : 8];
@@ -42,8 +42,8 @@ struct Shape {
 };
 
 struct Item {
-    uint32_t left, t,
-        first; /* the block's items from this one on, its tile, and its first output */
+    uint32_t left;     /* of the block's items, with this one */
+    uint32_t t, first; /* its tile, and its first output */
     RowTile tile;
 
     DEVICE void enter_tile(const Product &p) {
@@ -335,25 +335,31 @@ void run(device *d, const Product &p, const norm_op &norm) {
     launch(d, {"stream product", blocks, THREADS, sizeof(M), EARLY}, stream_kernel<M>, p, s, norm);
 }
 
+template <uint32_t ROWS, bool F8, bool NORMED>
+void run_fitting(device *d, const Product &p, const norm_op &norm) {
+    using Full = Memory<ROWS, F8, NORMED>;
+    using Portable = Memory<ROWS, F8, NORMED, (sizeof(Full) > PORTABLE_SHARED_BYTES)>;
+    static_assert(sizeof(Portable) <= PORTABLE_SHARED_BYTES, "one stage fewer must be enough");
+    (cuda(d)->hopper ? run<Full> : run<Portable>)(d, p, norm);
+}
+
 template <uint32_t ROWS, bool NORMED = false>
-void run(device *d, const Product &p, const norm_op &norm = {}) {
-    if (p.op.w.type == DTYPE_F8)
-        run<Memory<ROWS, true, NORMED>>(d, p, norm);
-    else
-        run<Memory<ROWS, false, NORMED>>(d, p, norm);
+void run_rows(device *d, const Product &p, const norm_op &norm = {}) {
+    (p.op.w.type == DTYPE_F8 ? run_fitting<ROWS, true, NORMED>
+                             : run_fitting<ROWS, false, NORMED>)(d, p, norm);
 }
 
 } // namespace
 
 void stream_product(device *d, const Product &p, uint32_t rows) {
     if (rows == 1)
-        run<1>(d, p);
+        run_rows<1>(d, p);
     else if (rows <= 8)
-        run<8>(d, p);
+        run_rows<8>(d, p);
     else
-        run<STREAM_ROWS>(d, p);
+        run_rows<STREAM_ROWS>(d, p);
 }
 
 void stream_normed_product(device *d, const norm_op &norm, const linear_op &op) {
-    run<1, true>(d, {op}, norm);
+    run_rows<1, true>(d, {op}, norm);
 }

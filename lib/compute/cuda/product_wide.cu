@@ -283,6 +283,8 @@ __global__ void __launch_bounds__(THREADS, 1) wide_kernel(const __grid_constant_
         registers_grow<232>();
         consume(job, ring, group);
     }
+#else
+    __trap();
 #endif
 }
 
