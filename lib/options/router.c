@@ -47,6 +47,8 @@ const struct flag router_flags[] = {
      .help = "threads that parse requests and cut pictures (default: one a core, 2 to 32)",
      .min = 1, .max = 256},
 
+    {"separate-reasoning", FLAG_BOOL, AT(separate_reasoning), .fallback = "true",
+     .help = "take reasoning out of a chat's content; with tools it always is"},
     {"enable-image-urls", FLAG_BOOL, AT(enable_image_urls), .fallback = "true",
      .help = "fetch the pictures that requests name by http(s) URL"},
     {"allowed-media-domains", FLAG_STRING, AT(allowed_media_domains), "HOSTS",

@@ -25,7 +25,7 @@ struct router_options {
     bool enable_cross_request_batching;
     int64_t preprocess_threads; /* 0: one for each core this process may use */
 
-    bool enable_image_urls, allow_private_image_urls;
+    bool separate_reasoning, enable_image_urls, allow_private_image_urls;
     const char *allowed_media_domains; /* with commas between */
     double image_fetch_timeout;
     int64_t max_image_redirects;

@@ -158,10 +158,13 @@ enum status request_shape_message(struct request *r, struct error *err) {
     if (!frame.calls || r->input.chat.continue_final_message)
         c->tools = NULL;
     TRY(compile(r, &frame, err));
-    answer_begin_message(&r->answer, (struct message_rules){.format = request_format(r),
-                                                            .tools = r->tools,
-                                                            .in_reasoning = c->in_reasoning,
-                                                            .exact = r->grammar.len > 0,
-                                                            .one_call = c->one_call});
+    static const struct chat_format unmarked = {0};
+    bool sorted = r->service->options->separate_reasoning || r->tools || r->hide_reasoning;
+    answer_begin_message(&r->answer,
+                         (struct message_rules){.format = sorted ? request_format(r) : &unmarked,
+                                                .tools = r->tools,
+                                                .in_reasoning = sorted && c->in_reasoning,
+                                                .exact = r->grammar.len > 0,
+                                                .one_call = c->one_call});
     return ST_OK;
 }

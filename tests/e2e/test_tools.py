@@ -85,6 +85,15 @@ def test_stop_strings_are_for_the_answer(model):
     assert choice["stop_reason"] == "\n"
 
 
+def test_the_operator_can_leave_reasoning_in_content(model):
+    with Scripted(model.style, "--no-separate-reasoning") as plain:
+        plain.says(spell(model.style, "\nSo", "It rains.\n"))
+        (choice,) = both_ways(plain.client, {"messages": [QUESTION]})
+        text = plain.client.call("/v1/completions", {"prompt": "x", "max_tokens": 99})
+        assert summary(choice) == (None, text["choices"][0]["text"], [])
+        assert "So" in summary(choice)[1]
+
+
 def test_a_request_overrides_the_operators_default(model):
     flags = ["--default-chat-template-kwargs", '{"enable_thinking": false}']
     with Scripted(model.style, *flags) as quiet:
