@@ -9,4 +9,4 @@ resources:
 images:
   - name: tessera
     newName: tessera
-    newTag: 0.1.0
+    newTag: 0.2.0

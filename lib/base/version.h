@@ -1,4 +1,4 @@
 /* version.h: the release number. The Makefile reads it from here. */
 #pragma once
 
-#define TESSERA_VERSION "0.1.0"
+#define TESSERA_VERSION "0.2.0"
