@@ -81,7 +81,7 @@ const struct chat_format *prompt_builder_format(const struct prompt_builder *b) 
 
 enum marker chat_format_marker(const struct chat_format *format, int32_t token) {
     int i = 0;
-    while (i < MARKER_NONE && format->markers[i].id != token)
+    while (i < MARKER_NONE && (!format->markers[i].spelling || format->markers[i].id != token))
         i++;
     return (enum marker)i;
 }

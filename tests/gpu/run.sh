@@ -52,12 +52,13 @@ run_part() {
     ranks) check -s tests/e2e/test_tensor_parallel.py ;;
     logits) check -s tests/reference/test_logits.py ;;
     fp8) check -s tests/reference/test_fp8.py -k dequantised ;;
+    lora) check -s tests/reference/test_lora.py -k 'every_projection and qwen or fp8' ;;
     *) echo "there is no part called $1" && return 1 ;;
     esac
 }
 
 (($#)) || set -- ops memcheck racecheck synccheck portable load embeds caches deterministic \
-    decisions graphs ranks logits fp8
+    decisions graphs ranks logits fp8 lora
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 for part; do
