@@ -5,6 +5,7 @@
 #include "lib/base/macros.h"
 #include "lib/options/common.h"
 #include "worker/engine.h"
+#include "worker/models/model.h"
 #include "worker/ranks.h"
 
 struct options {
@@ -66,8 +67,9 @@ static enum status run(const struct options *o, const struct group *group, struc
     if (checkpoint_open(&ckpt, o->common.model, o->common.revision, err) != ST_OK)
         return member_leave(member, err->code, err);
     struct runner *runner = NULL;
-    if (checkpoint_open_weights(&ckpt, o->device.load_format == LOAD_DUMMY, o->common.lora, err) ==
-        ST_OK)
+    if (model_check_type(&ckpt, err) == ST_OK &&
+        checkpoint_open_weights(&ckpt, o->device.load_format == LOAD_DUMMY, o->common.lora, err) ==
+            ST_OK)
         runner = runner_open(&ckpt, &o->device, &config, err);
     checkpoint_close_weights(&ckpt);
     enum status status = !runner       ? err->code

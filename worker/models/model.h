@@ -110,6 +110,8 @@ void model_logits(const struct model *m, struct tensor logits, float *scratch);
 /* Picks the family by model_type. Release the result with free. NULL on failure. */
 struct model *model_load(const struct checkpoint *ckpt, struct device *d, bool dummy,
                          uint32_t max_tokens, struct error *err);
+/* The first of model_load's checks, which needs no weights. */
+enum status model_check_type(const struct checkpoint *ckpt, struct error *err);
 
 /* The families. Each returns one allocation that starts with the model, or NULL. */
 struct model *command_a_load(const struct model_source *src);
