@@ -153,6 +153,13 @@ static void hang_up(struct connection *c) {
     shutdown(h2o_socket_get_fd(c->socket), SHUT_RDWR);
 }
 
+/* With a reset: after a plain close, a client whose window is full goes on waiting for minutes. */
+static void drop(struct connection *c) {
+    struct linger reset = {.l_onoff = 1};
+    setsockopt(h2o_socket_get_fd(c->socket), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    hang_up(c);
+}
+
 /* Or anyone could fill the uploads' memory, and hold up those who have a key. */
 static int drop_if_unauthorized(h2o_req_t *req, void *context) {
     const struct http_config *config = ((struct connections *)context)->config;
@@ -163,7 +170,7 @@ static int drop_if_unauthorized(h2o_req_t *req, void *context) {
     h2o_iovec_t header = at < 0 ? h2o_iovec_init("", 0) : req->headers.entries[at].value;
     char *authorization = xmemdup(header.base, header.len); /* the request's pool only grows */
     if (!config->is_authorized(config->context, authorization))
-        hang_up(c);
+        drop(c);
     free(authorization);
     return 0;
 }
@@ -180,7 +187,7 @@ void connections_pace_uploads(struct connections *all) {
     TAILQ_FOREACH(c, &all->list, entry) {
         total += uploaded_bytes(c);
         if (c->lingers_until && now > c->lingers_until)
-            hang_up(c);
+            drop(c);
     }
     bool full = total > all->config->upload_memory, oldest = true;
     h2o_context_t *h2o = all->accept->ctx;

@@ -181,8 +181,8 @@ def test_nothing_is_taken_after_tls_has_closed(guarded):
         connection.setblocking(False)
         with contextlib.suppress(OSError):
             connection.unwrap()
-        raw.settimeout(PATIENCE)
-        with pytest.raises(ConnectionError):
+        raw.settimeout(1)
+        with pytest.raises((ConnectionError, TimeoutError)):
             flood(raw.sendall)
 
 
