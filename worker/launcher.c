@@ -127,7 +127,7 @@ static const struct step *build_step(struct sched *s, uint64_t now) {
 
 const struct step *sched_plan(struct sched *s, uint64_t now, uint64_t *wake) {
     tidy(s, now);
-    mask_debts_review(s);
+    mask_debts_review(s, now);
     planner_ask_for_rows(s, now);
     uint64_t due = s->n_flights < STEPS_IN_FLIGHT && !s->unmasked.n ? launch_time(s) : SCHED_NEVER;
     *wake = now < due ? due : SCHED_NEVER;

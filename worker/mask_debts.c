@@ -7,11 +7,13 @@ enum { STEP_WORK = 60000, MAX_DEBT = 600000 };
 /* Small masks hide behind the forward pass, but a long one stalls it, so it is paid off slowly. */
 enum { RESTING_DIVISOR = 4 };
 
-void mask_debts_review(struct sched *s) {
+void mask_debts_review(struct sched *s, uint64_t now) {
     bool others_run = false;
     for (size_t rank = 0; rank < s->n_seqs; rank++) {
         struct seq *seq = s->seqs[rank];
         seq->mask_debt += seq->matcher ? matcher_take_work(seq->matcher) : 0;
+        if (!seq->resting && seq->mask_debt > MAX_DEBT)
+            seq->waiting_since = now; /* so that it keeps its place through a short rest */
         seq->resting = seq->mask_debt > MAX_DEBT;
         others_run |= seq->kv.resident && seq_runnable(seq);
     }

@@ -58,6 +58,6 @@ uint32_t planner_budget(const struct sched *s);
 void planner_fill_step(struct sched *s, uint64_t now, uint64_t *wake);
 
 /* Before a plan: sets `resting` on those whose masks have cost too much, while others can run. */
-void mask_debts_review(struct sched *s);
+void mask_debts_review(struct sched *s, uint64_t now);
 /* Once for each step. */
 void mask_debts_pay(struct sched *s);

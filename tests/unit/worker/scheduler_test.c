@@ -546,8 +546,7 @@ static struct buf costly_grammar(void) {
     return packed;
 }
 
-static void a_costly_grammar_slows_only_its_own_sequence(void **state) {
-    struct bench *b = *state;
+static void submit_a_free_and_a_costly_one(struct bench *b) {
     submit(b, draft(b, 0, 5, 60));
     sched_vocabulary(b->sched, NULL, draft_vocabulary());
     struct buf grammar = costly_grammar();
@@ -555,16 +554,37 @@ static void a_costly_grammar_slows_only_its_own_sequence(void **state) {
         (ProtobufCBinaryData){grammar.len, (uint8_t *)grammar.data};
     submit(b, &b->drafts[1]);
     buf_free(&grammar);
+}
+
+static void run_with_masks(struct bench *b) {
+    assert_true(*plan(b));
+    uint32_t mask[CEIL_DIV(FAKE_VOCAB, 32)];
+    if (sched_masks_due(b->sched))
+        sched_write_masks(b->sched, mask);
+    commit(b);
+}
+
+static void a_costly_grammar_slows_only_its_own_sequence(void **state) {
+    struct bench *b = *state;
+    submit_a_free_and_a_costly_one(b);
     for (uint32_t step = 1; b->n_tokens[1] < 40; step++) {
-        assert_true(*plan(b));
-        uint32_t mask[CEIL_DIV(FAKE_VOCAB, 32)];
-        if (sched_masks_due(b->sched))
-            sched_write_masks(b->sched, mask);
-        commit(b);
+        run_with_masks(b);
         assert_int_equal(b->n_tokens[0], MIN(step, 60));
         if (step == 60)
             assert_in_range(b->n_tokens[1], 5, 30);
     }
+}
+
+static void a_short_rest_costs_an_old_sequence_no_preemption(void **state) {
+    struct bench *b = *state;
+    b->config.model.max_seqs = 2;
+    submit_a_free_and_a_costly_one(b);
+    submit(b, draft(b, 2, 5, 60));
+    b->now += 1000 * NS_PER_S;
+    for (int step = 0; step < 50; step++)
+        run_with_masks(b);
+    assert_in_range(b->n_tokens[1], 5, 30);
+    assert_int_equal(sched_load(b->sched).preemptions, 0);
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
@@ -597,6 +617,7 @@ int main(void) {
         TEST(a_request_must_suit_the_models_ending_and_attention),
         TEST(an_earlier_attempts_tokens_must_follow_the_grammar),
         TEST(a_costly_grammar_slows_only_its_own_sequence),
+        TEST(a_short_rest_costs_an_old_sequence_no_preemption),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
