@@ -5,6 +5,8 @@
 #include "lib/base/macros.h"
 #include "router/api/conversation.h"
 
+enum { MOST_GRAMMAR_BYTES = 32 << 20 }; /* of a request: each choice sends its worker a copy */
+
 void conversation_offer(struct request *r, const struct fields *f, const char *name,
                         json_t *value) {
     struct prompt_chat *chat = &r->input.chat;
@@ -130,6 +132,10 @@ static enum status check_enforceable(const struct request *r, const struct answe
 static enum status compile(struct request *r, const struct answer_frame *frame, struct error *err) {
     r->constraint.min_tokens = r->settings.min_tokens;
     TRY(constraint_compile(&r->constraint, frame, &r->grammar, err));
+    if (r->grammar.len * r->n_choices > MOST_GRAMMAR_BYTES)
+        return error_set(err, ST_INVALID,
+                         "n is %u, and can be at most %zu with a grammar as large as this answer's",
+                         r->n_choices, MOST_GRAMMAR_BYTES / r->grammar.len);
     r->settings.grammar = (ProtobufCBinaryData){r->grammar.len, (uint8_t *)r->grammar.data};
     return ST_OK;
 }

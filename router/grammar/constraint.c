@@ -61,12 +61,16 @@ static uint32_t write_ending(struct builder *b, const struct answer_frame *frame
     return done;
 }
 
-/* Returns the state in which the answer proper begins. */
-static uint32_t write_reasoning(struct builder *b, const struct answer_frame *frame) {
+/* Returns the state in which the answer proper begins. Readers drop up to two newlines before it,
+ * so content that may begin with its own needs both. */
+static uint32_t write_reasoning(struct builder *b, const struct answer_frame *frame,
+                                enum content_rule content) {
     uint32_t over = builder_token(b, free_text(b, 0), (uint32_t)frame->reasoning_end);
     if (frame->text_start >= 0)
         return over;
     uint32_t one = builder_text(b, over, "\n"), begin = builder_text(b, one, "\n");
+    if (content == CONTENT_REGEX || content == CONTENT_CHOICE)
+        return begin;
     builder_skip(b, over, begin);
     builder_skip(b, one, begin);
     return begin;
@@ -85,8 +89,10 @@ static uint32_t write_rule(struct compilation *k, uint32_t from) {
     v->shapes.root = c->rule;
     uint32_t choice = shapes_choice(&v->shapes, c->content == CONTENT_SCHEMA ? c->rule : NULL);
     const struct shape *shape;
-    for (size_t i = 0; (shape = shapes_at(&v->shapes, choice, i)); i++)
-        values_write(v, shape, c->content == CONTENT_SCHEMA ? KIND_ANY : KIND_OBJECT, from, end);
+    for (size_t i = 0; (shape = shapes_at(&v->shapes, choice, i)); i++) {
+        bool object = c->content == CONTENT_OBJECT || (c->means_object && !shape->n_parts);
+        values_write(v, shape, object ? KIND_OBJECT : KIND_ANY, from, end);
+    }
     values_complete(v);
     return end;
 }
@@ -143,7 +149,8 @@ static enum status compile(const struct constraint *c, const struct answer_frame
     struct compilation k = {c, frame, loose, .effort.left = EFFORT_LIMIT, .field = "tools"};
     struct builder *b = &k.values.builder;
     values_init(&k.values, &k.effort);
-    uint32_t done = write_ending(b, frame), begin = c->in_reasoning ? write_reasoning(b, frame) : 0;
+    uint32_t done = write_ending(b, frame);
+    uint32_t begin = c->in_reasoning ? write_reasoning(b, frame, c->content) : 0;
     if (!c->must_call)
         begin = write_content(&k, begin, done);
     if (n_tools(c, frame) && effort_ok(&k.effort))

@@ -31,6 +31,7 @@ struct constraint {
     enum content_rule content;
     const json_t *rule; /* the schema, the pattern or the list of choices */
     const char *field;  /* where the request has it */
+    bool means_object;  /* if the schema allows anything */
 
     /* From the caller. */
     bool in_reasoning;   /* the prompt ends inside it */

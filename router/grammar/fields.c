@@ -4,12 +4,22 @@
 #include "lib/base/macros.h"
 #include "router/grammar/constraint.h"
 
+/* OpenAI's {"name", "schema"} in place of a schema would be all annotations, and allow anything. */
+static const json_t *unwrapped(const json_t *schema) {
+    static const char *const keys[] = {"schema", "name", "description", "strict"};
+    const json_t *inner = json_object_get(schema, "schema");
+    size_t n_known = 0;
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        n_known += json_object_get(schema, keys[i]) != NULL;
+    return json_is_object(inner) && n_known == json_object_size(schema) ? inner : schema;
+}
+
 static void demand(const struct fields *f, const char *key, struct constraint *c,
                    enum content_rule content, const json_t *rule, const char *field) {
     if (c->content != CONTENT_FREE)
         fields_fail(f, key, "cannot be used with %s", c->field);
     c->content = content;
-    c->rule = rule;
+    c->rule = content == CONTENT_SCHEMA ? unwrapped(rule) : rule;
     c->field = field;
 }
 
@@ -25,6 +35,7 @@ static void read_response_format(const struct fields *f, struct constraint *c) {
         const json_t *schema = fields_get(&format, key);
         demand(&format, "type", c, schema ? CONTENT_SCHEMA : CONTENT_OBJECT, schema,
                "response_format");
+        c->means_object = true;
     } else if (strcmp(type, "json_schema") == 0) {
         fields_require(&format, "json_schema");
         struct fields named = fields_child(&format, "json_schema");

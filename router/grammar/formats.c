@@ -62,6 +62,9 @@ static const struct {
     {"uuid3", UUID("3", "[89abAB]")},
     {"uuid4", UUID("4", "[89abAB]")},
     {"uuid5", UUID("5", "[89abAB]")},
+    {"uuid6", UUID("6", "[89abAB]")},
+    {"uuid7", UUID("7", "[89abAB]")},
+    {"uuid8", UUID("8", "[89abAB]")},
     {"ipvanyaddress", IPV4 "|" IPV6},
 };
 

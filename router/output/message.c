@@ -231,8 +231,8 @@ void message_finish(struct message *m, bool by_choice) {
     if (by_choice && !XML_FUNCTION[m->n_draft_opened])
         reread_draft(m);
     release_draft(m);
-    if (m->place == IN_CALLS)
-        end_calls(m, by_choice);
+    if (m->place == IN_CALLS) /* under a grammar, a whole call has ended with its marker */
+        end_calls(m, by_choice && !m->rules.exact);
     if (m->place == IN_REASONING)
         release_blank(m, &m->reasoning);
     else if (!m->after_call)

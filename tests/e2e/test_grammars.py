@@ -12,6 +12,8 @@ import pytest
 import schemas
 from cluster import BUILD, FIXTURES, PATIENCE
 
+UUID = "0192f0c1-7b3a-%dabc-8def-0123456789ab"
+
 
 def follow(requests):
     done = subprocess.run(
@@ -90,6 +92,7 @@ def test_numbers_are_allowed_just_within_their_bounds():
         ({"type": "integer"}, [str(2**63 - 1), "0"], [str(2**63), "01", "-", "1.", "+1", "-0"]),
         ({"enum": [1, 2.0, 3, "x"], "type": "integer", "maximum": 2}, ["1", "2.0"], ["3", '"x"']),
         ({"format": "date"}, ['"2000-02-29"'], ['"1900-02-29"', '"2023-04-31"', '"0000-01-01"']),
+        ({"format": "uuid7"}, [f'"{UUID % 7}"'], [f'"{UUID % 4}"', '"a"']),
         ({"pattern": "^(ab)+$", "minLength": 3, "maxLength": 5}, ['"abab"'], ['"ab"', '"ababab"']),
         ({"pattern": r"^\p{Lu}\P{L}$"}, ['"Ж1"'], ['"ж1"', '"Жé"']),
         ({"pattern": r"^\D\W\S$"}, ['"中…x"'], ['"٣…x"', '"aéx"', '"a-\u3000"']),

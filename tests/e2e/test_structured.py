@@ -210,6 +210,41 @@ def test_vllms_fields(model, fields, pattern):
     )
 
 
+def test_content_keeps_its_own_first_newline_after_reasoning(model):
+    body = model.body(0, guided_choice=["\na"], n=8, reasoning_effort="high")
+    assert {c["message"]["content"] for c in both_ways(model.cluster, body)} == {"\na"}
+
+
+WRAPPED = {"name": "x", "strict": True, "schema": {"const": {"a": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"response_format": {"type": "json_object", "schema": {"title": "x"}}}, r"(?s)\{.*\}"),
+        ({"response_format": {"type": "json_object", "schema": {"const": [1]}}}, r"\[1\]"),
+        ({"response_format": {"type": "json_object", "json_schema": WRAPPED}}, r'\{"a": 1\}'),
+        ({"guided_json": WRAPPED}, r'\{"a": 1\}'),
+    ],
+)
+def test_a_schema_counts_wherever_clients_put_it(models, fields, pattern):
+    model = models["tags"]
+    bodies = (model.body(i, reasoning_effort="none", **fields) for i in range(10))
+    for _, choice in finished(model.choices(bodies), "stop"):
+        assert re.fullmatch(pattern, choice["message"]["content"])
+
+
+def test_a_call_that_a_stop_token_cuts_short_is_not_made_to_look_whole(models):
+    model = models["tags"]
+    parameters = {"properties": {"a": {"const": 1}, "Z": {"const": 2}}, "required": ["a", "Z"]}
+    fields = {"tools": [tool("f", parameters)], "tool_choice": "required"}
+    stops = [token_id(model.cluster, "Z")]
+    body = model.body(0, stop_token_ids=stops, reasoning_effort="none", **fields)
+    (choice,) = both_ways(model.cluster, body)
+    assert choice["finish_reason"] == "stop"
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"a": 1'
+
+
 @pytest.mark.parametrize(
     "sampling", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}]
 )
@@ -234,6 +269,7 @@ def test_the_mask_comes_before_any_cut(models, sampling):
         ({"structured_outputs": {"regex": "(a"}}, ["structured_outputs.regex", "not closed"]),
         ({"structured_outputs": {"choice": []}}, ["structured_outputs.choice"]),
         ({"structured_outputs": {"json": "{"}}, ["structured_outputs.json"]),
+        ({"guided_regex": "[acegikmo]{5000}", "n": 128}, ["n is 128", "grammar"]),
     ],
 )
 def test_refusals_name_the_field(models, fields, words):
