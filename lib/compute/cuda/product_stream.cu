@@ -36,6 +36,9 @@ struct Memory {
 /* An item is one tile of rows by `outputs` outputs. */
 struct Shape {
     uint32_t outputs, items_a_tile, slice_steps;
+    /* Outputs from one of a block's items to the next. Without tiles the blocks take turns, because
+     * memory is faster when all of them read near one another. */
+    uint32_t jump;
     bool alone;      /* one block a multiprocessor */
     uint32_t pitch;  /* of the weights, in bytes */
     int64_t further; /* bytes from each of the first eight lines to the one eight later */
@@ -53,7 +56,7 @@ struct Item {
     /* True if that left the tile. */
     DEVICE bool next(const Product &p, const Shape &s) {
         left -= left > 0;
-        first += s.outputs;
+        first += s.jump;
         if (first < p.op.y.cols && left)
             return false;
         first = 0;
@@ -66,7 +69,7 @@ struct Item {
 DEVICE Item first_item(const Product &p, const Shape &s) {
     const uint32_t items = (p.tiles ? *p.n_tiles : 1) * s.items_a_tile;
     const uint32_t each = items / gridDim.x, more = items % gridDim.x;
-    const uint32_t begin = each * blockIdx.x + min(blockIdx.x, more);
+    const uint32_t begin = p.tiles ? each * blockIdx.x + min(blockIdx.x, more) : blockIdx.x;
     Item at{each + (blockIdx.x < more), begin / s.items_a_tile, begin % s.items_a_tile * s.outputs};
     at.enter_tile(p);
     return at;
@@ -162,7 +165,7 @@ struct Reader {
         if (++done < s.slice_steps)
             return;
         done = 0;
-        w += s.outputs * s.pitch;
+        w += size_t(s.jump) * s.pitch;
         if (at.next(p, s))
             enter_tile();
         enter_item();
@@ -325,12 +328,17 @@ void run(device *d, const Product &p, const norm_op &norm) {
     const bool gated = activation_is_gated(op.act);
     const bool alone = !p.tiles && M::ROWS <= 8 && tensor_bytes(op.w) < SMALL_BYTES;
     const uint32_t blocks = cuda(d)->multiprocessors * (alone ? 1 : M::BLOCKS), n = op.y.cols;
-    Shape s{gated ? LINES / 2 : LINES, 0, steps_of(op.w, SLICES), alone,
+    Shape s{gated ? LINES / 2 : LINES,
+            0,
+            steps_of(op.w, SLICES),
+            0,
+            alone,
             uint32_t(op.w.stride * dtype_size(op.w.type))};
     /* Narrower items, if that gives every block the same number. */
     if (!p.tiles)
         s.outputs = CEIL_DIV(n, ROUND_UP(CEIL_DIV(n, s.outputs), blocks));
     s.items_a_tile = CEIL_DIV(n, s.outputs);
+    s.jump = s.outputs * (p.tiles ? 1 : blocks);
     s.further = int64_t(s.pitch) * (!gated ? 8 : op.act == ACT_SWIGLU ? int64_t(n) : -int64_t(n));
     launch(d, {"stream product", blocks, THREADS, sizeof(M), EARLY}, stream_kernel<M>, p, s, norm);
 }

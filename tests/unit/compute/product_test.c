@@ -276,16 +276,23 @@ static void run_cut_linear(struct rig *rig, struct device *d, const void *params
     rig_report(rig, whole);
 }
 
-static void test_deterministic_linear_ignores_other_rows(void **state) {
-    (void)state;
-    size_t kinds = COUNT_OF(linear_kinds) + (rig_on_gpu() ? COUNT_OF(large_kinds) : 0);
-    for (size_t i = 0; i < 2 * kinds; i++) {
-        size_t kind = i / 2, small = COUNT_OF(linear_kinds);
-        struct linear_case c = kind < small ? linear_kinds[kind] : large_kinds[kind - small];
+static void compare_cut_linears(const struct linear_case *kinds, size_t n) {
+    for (size_t i = 0; i < 2 * n; i++) {
+        struct linear_case c = kinds[i / 2];
         c.m = CUT_ROWS;
         c.mode = i % 2 ? MODE_DECODING : MODE_PROMPT;
         rig_compare(run_cut_linear, &c, false, "linear %ux%u, mode %d", c.n, c.k, c.mode);
     }
+}
+
+static void test_deterministic_linear_ignores_other_rows(void **state) {
+    (void)state;
+    compare_cut_linears(linear_kinds, COUNT_OF(linear_kinds));
+}
+
+static void test_large_linear(void **state) {
+    (void)state;
+    compare_cut_linears(large_kinds, COUNT_OF(large_kinds));
 }
 
 static void run_cut_experts(struct rig *rig, struct device *d, const void *params) {
@@ -311,7 +318,9 @@ static void test_deterministic_experts_ignore_other_rows(void **state) {
     }
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_linear),
         cmocka_unit_test(test_norm_linear),
@@ -319,5 +328,7 @@ int main(void) {
         cmocka_unit_test(test_deterministic_linear_ignores_other_rows),
         cmocka_unit_test(test_deterministic_experts_ignore_other_rows),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest gpu_only[] = {cmocka_unit_test(test_large_linear)};
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    return failed + (rig_on_gpu() ? cmocka_run_group_tests(gpu_only, NULL, NULL) : 0);
 }

@@ -167,7 +167,7 @@ void rig_compare(rig_case *run, const void *params, bool exact, const char *fmt,
     float limit = rig_on_gpu() && !exact ? 0.02F : 2e-5F;
     struct rig got = run_on(rig_open_subject(), false, run, params);
     struct rig want =
-        run_on(rig_on_gpu() ? cpu_open(0, &GROUP_OF_ONE) : plain_open(), true, run, params);
+        run_on(rig_on_gpu() ? cpu_open(2, &GROUP_OF_ONE) : plain_open(), true, run, params);
     assert_int_equal(got.n, want.n);
     assert_true(want.n > 0);
     size_t wrong = 0;
