@@ -23,8 +23,7 @@ from cluster import PATIENCE, Client, data_url
 from decision_tools import CUA, ROUTE, Body
 
 WORDS = [word for word in vocabulary.WORDS.split() if word.isalpha()]
-# Each of the router's threads pays for fresh pages on its first picture or two.
-WARM_UPS = 32
+WARM_UPS = 3
 
 
 def add_codes(_: Shape, folder: Path) -> None:
@@ -85,15 +84,12 @@ def words_for(run: Run, tokens: int) -> int:
 
 
 def latency(run: Run, name: str, make: Callable[[int], Body], runs: int, most: float) -> Figure:
-    warm_ups = run.size(WARM_UPS)
-    bodies = [json.dumps(make(i)).encode() for i in range(warm_ups + run.size(runs))]
-    timings = send_in_turn(run.cluster, bodies)
-    cold, timings = statistics.median(t.ms for t in timings[:8]), timings[warm_ups:]
+    bodies = [json.dumps(make(i)).encode() for i in range(WARM_UPS + run.size(runs))]
+    timings = send_in_turn(run.cluster, bodies)[WARM_UPS:]
     stages = {
         name: statistics.median(t.stages[name] for t in timings) for name in timings[0].stages
     }
-    note = f"median of {len(timings)} requests of {timings[0].tokens:,} tokens, one at a time, "
-    note += f"after {warm_ups} of which the first 8 took a median {cold:.1f}; "
+    note = f"median of {len(timings)} requests of {timings[0].tokens:,} tokens, one at a time; "
     note += "ms: " + ", ".join(f"{stage} {ms:.2f}" for stage, ms in stages.items() if ms)
     return Figure(name, statistics.median(t.ms for t in timings), "ms", note, most=most)
 
