@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-import soak
 
+import soak
 from cluster import PATIENCE, ROOT, program
 
 SANITIZED = b"__asan_init" in program("tessera-router").read_bytes()
