@@ -99,11 +99,12 @@ def test_generated_tokens_are_not_reused_as_a_prompt():
     assert warm["choices"] == cold["choices"]
 
 
-def test_ranks_sum_alike_in_any_batch():
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_sum_alike_in_any_batch(ranks):
     model = "tiny-qwen3.5-moe"
     small = ["--max-num-batched-tokens", 2 * GRID, "--max-num-seqs", 3, "--max-model-len", 1024]
     bodies = [request(i, numbers(30 + 40 * i, i), out=4) for i in range(3)]
-    with serve(model, *NO_PREFIXES, *small, *degree(2)) as server:
+    with serve(model, *NO_PREFIXES, *small, *degree(ranks)) as server:
         assert together(server, bodies) == answers(server, bodies)
 
 
