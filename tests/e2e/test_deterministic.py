@@ -99,9 +99,8 @@ def test_generated_tokens_are_not_reused_as_a_prompt():
     assert warm["choices"] == cold["choices"]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_sum_alike_in_any_batch(ranks):
-    model = "tiny-qwen3.5-moe"
+@pytest.mark.parametrize(("model", "ranks"), [("tiny-qwen3.5-moe", 2), ("tiny-qwen3.5", 4)])
+def test_ranks_sum_alike_in_any_batch(model, ranks):
     small = ["--max-num-batched-tokens", 2 * GRID, "--max-num-seqs", 3, "--max-model-len", 1024]
     bodies = [request(i, numbers(30 + 40 * i, i), out=4) for i in range(3)]
     with serve(model, *NO_PREFIXES, *small, *degree(ranks)) as server:
