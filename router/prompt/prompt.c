@@ -93,6 +93,14 @@ static enum status plan_picture(struct plan *p, uint32_t index, size_t *span_cap
     return p->picture_rows > p->request->max_tokens ? too_long_at_image(p, index) : ST_OK;
 }
 
+static void copy_pictures(struct plan *p, const struct prompt *from) {
+    p->out->pictures = xmemdup(from->pictures, from->n_pictures * sizeof *from->pictures);
+    p->out->spans = xmemdup(from->spans, from->n_spans * sizeof *from->spans);
+    p->out->n_spans = from->n_spans;
+    for (uint32_t i = 0; i < from->n_spans; i++)
+        p->picture_rows += from->spans[i].rows;
+}
+
 /* Fills in the pictures and the spans, but for where those start. */
 static enum status plan_pictures(struct plan *p) {
     TRY(builder_apply_kwargs(p->builder, p->request->mm_processor_kwargs, &p->settings, p->err));
@@ -101,6 +109,10 @@ static enum status plan_pictures(struct plan *p) {
     if (!p->builder->pictures)
         return error_set(p->err, ST_INVALID, "this model takes text only, and no images");
     p->out->n_pictures = p->request->n_images;
+    if (p->request->same_pictures) {
+        copy_pictures(p, p->request->same_pictures);
+        return ST_OK;
+    }
     p->out->pictures = xcalloc(p->out->n_pictures, sizeof *p->out->pictures);
     size_t span_capacity = 0;
     for (uint32_t i = 0; i < p->out->n_pictures; i++)

@@ -83,6 +83,8 @@ struct prompt_request {
     const struct picture_limits *limits; /* of each, over the request's; or NULL */
     uint32_t n_images;
     const json_t *mm_processor_kwargs; /* NULL, or each key is honoured or refused by name */
+    /* NULL, or a prompt with the same pictures and settings, which spares reading their headers. */
+    const struct prompt *same_pictures;
 
     uint32_t max_tokens;       /* the longest prompt allowed */
     uint64_t max_image_pixels; /* in one image */

@@ -167,6 +167,8 @@ def test_a_prompt_may_reach_the_limit_and_past_it_fails_alone(d3):
     assert reply["answers"]["q"]["message"] == words and reply["usage"]["input_tokens"] == 0
     reply = d3.call(ROUTE, {"state": " red" * 1_100_000, "questions": ONE})
     assert "has more than 1048576 tokens" in reply["answers"]["q"]["message"]
+    reply = d3.call(ROUTE, {"state": "x" * (9 << 20), "questions": ONE})
+    assert f"has more than {CONTEXT} tokens" in reply["answers"]["q"]["message"]
 
 
 def test_a_request_is_checked_in_upstreams_order(d3):
@@ -269,7 +271,7 @@ def test_each_rule_for_a_picture(d3):
         *((url[:22] + text, base64) for text in ["AAA", "AA-A", "AA\nA", "AAAA====", "AA==AAAA"]),
         (url[:22] + "A" * 10_666_668, "data has 8,000,001 bytes, over the 8,000,000 byte limit"),
         (url[:22], unknown),
-        (data_url(b"%PDF-1.7"), unknown),
+        *((data_url(file), unknown) for file in [b"%PDF-1.7", b"<html>", b"\xff\x0a"]),
         (data_url(picture(8, 8, "GIF")), "the image is GIF; send PNG, JPEG or WebP"),
         (
             data_url(jpeg.replace(struct.pack(">HH", 48, 64), struct.pack(">HH", 4000, 4001), 1)),

@@ -246,7 +246,7 @@ static enum status read_questions(struct decision *d, const struct value *questi
 static void answer_too_long(const struct decision *d, struct question *q, const char *length) {
     char pictures[64] = "", message[256];
     if (d->request->n_images)
-        snprintf(pictures, sizeof pictures, " (%u for %u image(s))", d->picture_tokens,
+        snprintf(pictures, sizeof pictures, " (%u for %u image(s))", d->pictures.n_tokens,
                  d->request->n_images);
     snprintf(message, sizeof message,
              "the question prompt has %s tokens%s, over the maximum context length of %u tokens; "

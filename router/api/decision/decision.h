@@ -36,9 +36,10 @@ struct decision {
     struct question **asked;   /* by branch */
     struct token_list tokens;  /* of the prompt in hand, with one placeholder a picture */
     size_t head_tokens;        /* of them; SIZE_MAX if they are past counting */
+    size_t most_counted;       /* where the last counting was to stop */
     uint32_t n_sound_pictures; /* as far as their headers show */
-    uint32_t picture_tokens;
-    uint32_t shared_tokens; /* how many all of the asked prompts begin with */
+    struct prompt pictures;    /* with no text. A header can be megabytes, so each is read once */
+    uint32_t shared_tokens;    /* how many all of the asked prompts begin with */
     uint64_t input_tokens;
 
     struct buf why;   /* the words of a refusal, which may be too long for `err` */

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "lib/base/base64.h"
+#include "lib/base/macros.h"
 #include "router/api/decision/decision.h"
 
 /* Checking only chooses between refusals, so it gets no more than the largest picture's pixels. */
@@ -33,9 +34,12 @@ enum status pictures_add(struct decision *d, struct span base64) {
 }
 
 const char *pictures_format(struct image_file file) {
+    static const char *const unknown[] = {"HEIC", "HTML", "JPEG XL", "MP4", "PDF", "SVG"};
     const char *name = image_format_name(file);
-    bool unknown = !name || !strcmp(name, "HEIC") || !strcmp(name, "PDF") || !strcmp(name, "SVG");
-    return unknown ? NULL : name;
+    for (size_t i = 0; name && i < COUNT_OF(unknown); i++)
+        if (strcmp(name, unknown[i]) == 0)
+            return NULL;
+    return name;
 }
 
 enum status pictures_check(const struct request *r, uint32_t count, struct error *err) {

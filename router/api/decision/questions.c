@@ -8,7 +8,8 @@
 #include "router/api/decision/decision.h"
 
 enum {
-    MOST_COUNTED = 1 << 20, /* a refusal gives a prompt's length, but not at any price */
+    MOST_COUNTED = 1 << 20,       /* a refusal gives a prompt's length, but not at any price */
+    MOST_COUNTED_BYTES = 8 << 20, /* a word is merged whole, in many times its size */
     SHORTEST_PROMPT = 64,
 };
 
@@ -47,6 +48,7 @@ void questions_free(struct decision *d) {
     free(d->questions);
     free(d->asked);
     free(d->tokens.ids);
+    prompt_free(&d->pictures);
 }
 
 void question_add_option(struct question *q, struct span key) {
@@ -61,10 +63,13 @@ uint32_t questions_limit(const struct decision_model *m, uint32_t max_model_len)
 
 /* Appends to d->tokens, and gives their number or SIZE_MAX. */
 static enum status tokenize(struct decision *d, const struct buf *text, size_t *count) {
+    d->most_counted = text->len <= MOST_COUNTED_BYTES
+                          ? MOST_COUNTED
+                          : d->tokens.len + questions_limit(d->model, d->request->max_model_len);
     struct error why;
     enum status status =
         tokenizer_encode(d->model->tokenizer, text->data, text->len,
-                         (struct encode_options){.limit = MOST_COUNTED}, &d->tokens, &why);
+                         (struct encode_options){.limit = d->most_counted}, &d->tokens, &why);
     *count = status == ST_OK ? d->tokens.len : SIZE_MAX;
     if (status == ST_OK || status == ST_TOO_LARGE)
         return ST_OK;
@@ -80,30 +85,32 @@ static enum status plan(struct decision *d, const uint32_t *tokens, size_t count
                                     .n_tokens = (uint32_t)count};
         return ST_OK;
     }
-    r->input = (struct prompt_request){.kind = PROMPT_TOKENS,
-                                       .tokens = tokens,
-                                       .n_tokens = count,
-                                       .mm_processor_kwargs = d->model->picture_sizes};
+    r->input =
+        (struct prompt_request){.kind = PROMPT_TOKENS,
+                                .tokens = tokens,
+                                .n_tokens = count,
+                                .mm_processor_kwargs = d->model->picture_sizes,
+                                .same_pictures = d->pictures.n_pictures ? &d->pictures : NULL};
     enum status status = request_plan(r, INT32_MAX, d->err);
     r->input = (struct prompt_request){0};
     return status;
 }
 
-static enum status count_picture_tokens(struct decision *d) {
+static enum status plan_pictures(struct decision *d) {
     struct request *r = d->request;
     uint32_t *placeholders = xcalloc(r->n_images, sizeof *placeholders);
     for (uint32_t i = 0; i < r->n_images; i++)
         placeholders[i] = (uint32_t)r->service->model->placeholder_id;
     enum status status = plan(d, placeholders, r->n_images);
-    d->picture_tokens = r->prompt.n_tokens;
-    prompt_free(&r->prompt);
+    d->pictures = r->prompt;
+    r->prompt = (struct prompt){0};
     free(placeholders);
     return status;
 }
 
 enum status questions_begin(struct decision *d) {
     if (d->request->n_images)
-        TRY(count_picture_tokens(d));
+        TRY(plan_pictures(d));
     return tokenize(d, &d->head, &d->head_tokens);
 }
 
@@ -144,7 +151,7 @@ enum status question_ask(struct decision *d, struct question *q, struct prompt_l
         TRY(tokenize(d, &q->tail, &count));
     buf_free(&q->tail);
     bool counted = count != SIZE_MAX;
-    size_t total = counted ? count - d->request->n_images + d->picture_tokens : MOST_COUNTED;
+    size_t total = counted ? count - d->request->n_images + d->pictures.n_tokens : d->most_counted;
     length->fits = counted && total <= questions_limit(d->model, d->request->max_model_len);
     snprintf(length->words, sizeof length->words, "%s%zu", counted ? "" : "more than ", total);
     if (!length->fits)

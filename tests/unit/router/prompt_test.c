@@ -263,6 +263,27 @@ static void token_ids_may_be_short_or_widened(void **state) {
         ST_INVALID, "outside the vocabulary");
 }
 
+static void planned_pictures_are_not_read_again(void **state) {
+    (void)state;
+    struct trial first = {QWEN, .messages = USER("[" PICTURE "," PICTURE "]"),
+                          .sizes = {{64, 32}, {32, 96}}};
+    struct trial fresh = first, again;
+    fresh.messages = USER("[" PICTURE "," TEXT("or") "," PICTURE "]");
+    again = fresh;
+    again.sizes[0] = again.sizes[1] = (struct image_size){1, 1000}; /* which would be refused */
+    again.request.same_pictures = &first.prompt;
+    assert_int_equal(plan(&first), ST_OK);
+    assert_int_equal(plan(&fresh), ST_OK);
+    assert_int_equal(plan(&again), ST_OK);
+    finish(&first);
+    assert_string_equal(again.spelled.data, fresh.spelled.data);
+    assert_memory_equal(again.prompt.spans, fresh.prompt.spans, 2 * sizeof *fresh.prompt.spans);
+    assert_memory_equal(again.prompt.positions, fresh.prompt.positions,
+                        sizeof(uint32_t[3]) * fresh.prompt.n_tokens);
+    finish(&fresh);
+    finish(&again);
+}
+
 static void a_final_message_can_be_continued(void **state) {
     (void)state;
     struct trial t = {LLAMA, .messages = USER("\"It is \""),
@@ -420,6 +441,7 @@ int main(void) {
         cmocka_unit_test(content_takes_the_form_that_the_template_reads),
         cmocka_unit_test(only_a_raw_prompt_can_spell_special_tokens),
         cmocka_unit_test(token_ids_may_be_short_or_widened),
+        cmocka_unit_test(planned_pictures_are_not_read_again),
         cmocka_unit_test(a_final_message_can_be_continued),
         cmocka_unit_test(a_request_overrides_the_flags),
         cmocka_unit_test(length_is_refused_where_it_runs_out),
