@@ -198,6 +198,9 @@ static enum status add_pair(struct adapter *adapter, const struct adapter_config
     if (!b)
         return error_set(err, ST_INVALID, "tensor %s is missing", partner.text);
     b->used = true;
+    /* Training that diverged still saves its adapter. */
+    TRY(stored_check_finite(a, err));
+    TRY(stored_check_finite(b, err));
     bool prefixed = strncmp(module.text, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0;
     struct tensor_name path = tensor_name("%s", module.text + (prefixed ? strlen(PEFT_PREFIX) : 0));
     return place_pair(adapter, config, (struct pair){a, b, path, names->transposed}, err);

@@ -16,6 +16,8 @@ static void read_fine_grained(struct quantization *q, const struct fields *f, bo
     q->scale_suffix = "_scale_inv";
     setting_only(f, "fmt", "e4m3");
     setting_only(f, "activation_scheme", "dynamic");
+    if (!fields_get(f, "weight_block_size"))
+        fields_fail(f, "weight_block_size", "is not set, and one scale a tensor is not supported");
     require_blocks(f, "weight_block_size");
     if (!with_modules)
         return;

@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,6 +56,20 @@ struct tensor_name shape_text(const struct shape *shape) {
 
 bool shape_equal(const struct shape *a, const struct shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, sizeof a->dims) == 0;
+}
+
+enum status stored_check_finite(const struct stored_tensor *t, struct error *err) {
+    float values[1024];
+    size_t size = dtype_size(t->type), count = t->n_bytes / size;
+    int bad = 0;
+    for (size_t first = 0, n; first < count && !bad; first += n) {
+        n = MIN(count - first, COUNT_OF(values));
+        dtype_convert(values, DTYPE_F32, t->data + first * size, t->type, n);
+        for (size_t i = 0; i < n; i++)
+            bad |= !isfinite(values[i]);
+    }
+    return bad ? error_set(err, ST_INVALID, "tensor %s holds a value that is not finite", t->name)
+               : ST_OK;
 }
 
 static enum status map_file(const char *path, struct mapping *out, struct error *err) {

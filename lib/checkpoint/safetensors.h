@@ -34,6 +34,9 @@ struct stored_tensor {
     bool used; /* for the reader to set */
 };
 
+/* Names the tensor if a value is infinite or not a number. It reads them all, and needs `data`. */
+enum status stored_check_finite(const struct stored_tensor *t, struct error *err);
+
 struct safetensors;
 
 /* Follows model.safetensors.index.json, or else opens model.safetensors. NULL on failure. */

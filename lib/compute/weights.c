@@ -161,6 +161,8 @@ static enum status find_scales(struct weights *w, const struct stored_tensor *va
     struct tensor_name name = tensor_name("%s%s", values->name, q->scale_suffix);
     struct stored_tensor *scales = safetensors_find(w->files, name.text);
     TRY(check_stored(scales, name.text, &cut, &w->error));
+    if (!scales->used)
+        TRY(stored_check_finite(scales, &w->error));
     scales->used = true;
     t->scales = on_host(scales, dims[1]);
     return ST_OK;

@@ -101,6 +101,7 @@ def test_dummy_fp8_takes_a_byte_a_weight_in_the_modules_that_are_listed(tmp_path
     [
         (BLOCKS | {"weight_block_size": [64, 64]}, "weight_block_size is supported only as"),
         (BLOCKS | {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ({"quant_method": "fp8"}, "one scale a tensor is not supported"),
         (BLOCKS, "must be multiples of 128, and one is 64"),
         (compressed(), "must be multiples of 16, and one is 104"),
         (compressed(CHANNEL | {"num_bits": 4}), "group_0.weights.num_bits"),
@@ -121,6 +122,7 @@ def test_other_quantization_is_refused_by_name(tmp_path, quantization, cause):
     [
         ({f"{UP}_scale_inv": None}, f"{UP}_scale_inv is missing"),
         ({f"{UP}_scale_inv": np.ones((384, 1), "f4")}, "[384, 1], but config.json implies [3, 2]"),
+        ({f"{UP}_scale_inv": np.full((3, 2), np.inf, "f2")}, "_inv holds a value that is not fin"),
         ({UP: np.ones((384, 256), "f4")}, f"{UP} is F32, but is multiplied together with FP8"),
         ({"model.norm.weight": np.ones(256, "u1")}, "model.norm.weight is F8_E4M3, which only"),
     ],
@@ -162,6 +164,7 @@ def test_an_adapter_is_merged(tmp_path, modules):
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 NORM = "base_model.model.model.norm"
+LAST_IS_NAN = np.append(np.ones(1023), np.nan).astype("f4").reshape(256, 4)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +180,7 @@ NORM = "base_model.model.model.norm"
         ({}, {f"{Q}.lora_A.weight": None}, "q_proj.lora_B.weight belongs to nothing"),
         ({}, {f"{Q}.lora_A.weight": np.ones((4, 8), "f4")}, "does not fit the model's [256, 64]"),
         ({}, {f"{Q}.lora_B.weight": np.ones((256, 4), "i4")}, "lora_B.weight is I32"),
+        ({}, {f"{Q}.lora_B.weight": LAST_IS_NAN}, "lora_B.weight holds a value that is not finite"),
         ({}, {f"{NORM}.weight": np.ones(8, "f4")}, "does not fit the model's [64]"),
         (
             {},
