@@ -41,7 +41,8 @@ struct http *http_new(const char *base, const char *token, double timeout_second
     CURL *curl = http->curl = curl_easy_init();
     http->prefix = xasprintf("%s/", base);
     /* libcurl drops this header when a redirect changes the host, the port or the scheme. */
-    http->authorization = token ? xasprintf("Authorization: Bearer %s", token) : NULL;
+    http->authorization =
+        token ? xasprintf("Authorization: Bearer %.*s", (int)strcspn(token, "\r\n"), token) : NULL;
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "tessera/" TESSERA_VERSION);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, http->failure);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);

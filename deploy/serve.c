@@ -157,8 +157,16 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
     return remove(path);
 }
 
+/* It reaches the children as a variable, and they take an empty one for none. */
+static enum status check_not_empty(const char *flag, const char *value, struct error *err) {
+    return value && !*value ? error_set(err, ST_INVALID, "%s is empty", flag) : ST_OK;
+}
+
 static enum status serve(struct serve *s, struct error *err) {
     notify_disown();
+    TRY(check_not_empty("--lora", s->o.common.lora, err));
+    TRY(check_not_empty("--ssl-certfile", s->o.router.ssl_certfile, err));
+    TRY(check_not_empty("--allowed-media-domains", s->o.router.allowed_media_domains, err));
     TRY(api_keys_load(&s->keys, &s->o.router, err));
     TRY(find_model(&s->o, err));
     s->started_ns = clock_ns();

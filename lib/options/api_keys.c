@@ -9,8 +9,16 @@
 #include "lib/base/mem.h"
 
 #define SCHEME "Bearer "
+#define BLANKS " \t\r\n"
 
-static void add(struct api_keys *keys, const char *key, size_t len) {
+/* No header can carry white space around a key, such as the newline that ends a Secret. */
+static void add(struct api_keys *keys, const char *key) {
+    key += strspn(key, BLANKS);
+    size_t len = strlen(key);
+    while (len && strchr(BLANKS, key[len - 1]))
+        len--;
+    if (!len)
+        return;
     if (!keys->first)
         keys->first = xmemdup(key, len);
     keys->digests = xrealloc(keys->digests, keys->count + 1, sizeof *keys->digests);
@@ -18,20 +26,19 @@ static void add(struct api_keys *keys, const char *key, size_t len) {
 }
 
 static void add_lines(struct api_keys *keys, char *text) {
-    for (char *line; (line = strsep(&text, "\r\n"));) {
-        line += strspn(line, " \t");
-        size_t len = strlen(line);
-        while (len && strchr(" \t", line[len - 1]))
-            len--;
-        if (len && *line != '#')
-            add(keys, line, len);
-    }
+    for (char *line; (line = strsep(&text, "\r\n"));)
+        if (line[strspn(line, BLANKS)] != '#')
+            add(keys, line);
 }
 
 static enum status add_file(struct api_keys *keys, const char *path, struct error *err) {
     struct buf file = {0};
     size_t before = keys->count;
     enum status status = file_read(path, &file, err);
+    /* Or its first letter alone would be a key. */
+    if (status == ST_OK && file.len && memchr(file.data, '\0', file.len))
+        status =
+            error_set(err, ST_INVALID, "%s has zero bytes, as UTF-16 does: save it as UTF-8", path);
     if (status == ST_OK && file.len)
         add_lines(keys, file.data + (strncmp(file.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0));
     buf_free(&file);
@@ -43,10 +50,12 @@ static enum status add_file(struct api_keys *keys, const char *path, struct erro
 enum status api_keys_load(struct api_keys *keys, const struct router_options *options,
                           struct error *err) {
     *keys = (struct api_keys){0};
-    if (options->api_key && !*options->api_key)
-        return error_set(err, ST_INVALID, "--api-key is empty");
     if (options->api_key)
-        add(keys, options->api_key, strlen(options->api_key));
+        add(keys, options->api_key);
+    if (options->api_key && !keys->count)
+        return error_set(err, ST_INVALID, "--api-key is empty");
+    if (keys->count && strpbrk(keys->first, "\r\n"))
+        return error_set(err, ST_INVALID, "--api-key has several lines: use --api-key-file");
     return options->api_key_file ? add_file(keys, options->api_key_file, err) : ST_OK;
 }
 

@@ -51,20 +51,26 @@ static bool answer_preflight(h2o_req_t *req) {
     return true;
 }
 
-static bool is_from_another_site(h2o_req_t *req) {
+/* Browsers send Sec-Fetch-Site only over HTTPS and to loopback, but Origin with every POST. */
+static bool is_from_another_site(h2o_req_t *req, const char *origin) {
     const char *site = exchange_copy_header(req, "sec-fetch-site");
-    return strcmp(site, "cross-site") == 0 || strcmp(site, "same-site") == 0;
+    if (*site || !*origin)
+        return strcmp(site, "cross-site") == 0 || strcmp(site, "same-site") == 0;
+    const char *host = strstr(origin, "://");
+    return !host ||
+           !h2o_lcstris(req->authority.base, req->authority.len, host + 3, strlen(host + 3));
 }
 
 static int on_request(h2o_handler_t *handler, h2o_req_t *req) {
     (void)handler;
     struct http_server *s = server_of(req);
-    bool allowed = cors_allows(&s->cors, mark_origin(req));
+    const char *origin = mark_origin(req);
+    bool allowed = cors_allows(&s->cors, origin);
+    bool foreign = !allowed && is_from_another_site(req, origin);
     if (s->closing)
         h2o_send_error_503(req, "Service Unavailable", "", H2O_SEND_ERROR_HTTP1_CLOSE_CONNECTION);
     else if (!allowed || !answer_preflight(req))
-        s->config.handle(s->config.context,
-                         exchange_new(&s->exchanges, req, !allowed && is_from_another_site(req)));
+        s->config.handle(s->config.context, exchange_new(&s->exchanges, req, foreign));
     return 0;
 }
 

@@ -108,6 +108,20 @@ def test_each_key_of_the_file_and_nothing_else(guarded):
     assert KEYS[0] not in guarded.log
 
 
+def test_a_key_may_end_in_a_newline_as_a_secret_does():
+    env = {"TESSERA_API_KEY": "k\n"}
+    with Cluster(COLOUR, env=env) as cluster:
+        assert [Client(cluster.url, k).get("/v1/models").status for k in (None, "k")] == [401, 200]
+        done = run("tessera", "probe", "--url", cluster.url, "--none", "Hello", env=env)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--ssl-certfile", "--allowed-media-domains", "--lora"])
+def test_serve_does_not_take_an_empty_flag_for_none(flag):
+    done = run("tessera", "serve", COLOUR, "--port", 0, flag, "")
+    assert done.returncode == 1 and f"{flag} is empty" in done.stderr
+
+
 def test_an_upload_with_no_key_gives_way_when_memory_is_short():
     with Router("--api-key", "k", "--body-memory", "2m") as router, connect(router) as stranger:
         stranger.sendall(request_head(CHAT, 120 << 20))
@@ -218,7 +232,13 @@ def test_no_origin_is_allowed_by_default(plain):
     assert "Access-Control-Allow-Origin" not in plain.get("/v1/models", page).headers
     order = {"id": plain.members("worker")[0]["id"]}
     assert_refused(plain.post("/v1/cluster/drain", order, page), 403, "--allowed-origins")
+    # As a browser posts over plain HTTP to any host but loopback.
+    for origin in (APP, "null", f"http://{plain.host}", f"{plain.url}0"):
+        reply = plain.post("/v1/cluster/drain", order, {"Origin": origin})
+        assert_refused(reply, 403, "--allowed-origins")
     assert plain.members("worker")
+    for own in {"Origin": plain.url}, {"Origin": APP, "Sec-Fetch-Site": "same-origin"}:
+        assert plain.post("/v1/cluster/resume", {"id": "nobody"}, own).status == 404
 
 
 def test_the_other_cors_flags():
@@ -234,10 +254,14 @@ def test_the_other_cors_flags():
 
 def test_a_guard_that_cannot_work_stops_the_start(certificate, tmp_path):
     (tmp_path / "blank").write_text("# nobody\n")
+    (tmp_path / "wide").write_text("secret\r\n", "utf-16-le")
     other_key = make_certificate(tmp_path)[1]
     for flags in (
         ["--api-key", ""],
+        ["--api-key", "\n"],
+        ["--api-key", "a\nb"],
         ["--api-key-file", tmp_path / "blank"],
+        ["--api-key-file", tmp_path / "wide"],
         ["--api-key-file", tmp_path / "absent"],
         ["--ssl-certfile", tmp_path / "absent"],
         ["--ssl-keyfile", certificate[1]],
