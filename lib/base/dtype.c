@@ -54,10 +54,12 @@ static inline __attribute__((always_inline)) void widen(float *to, const char *f
             to[i] = f8_to_f32((uint8_t)from[i]);
     } else {
         memcpy(halves, from, n * sizeof *halves);
-        for (size_t i = 0; type == DTYPE_BF16 && i < n; i++)
-            to[i] = bf16_to_f32(halves[i]);
-        for (size_t i = 0; type == DTYPE_F16 && i < n; i++)
-            to[i] = f16_to_f32(halves[i]);
+        if (type == DTYPE_BF16)
+            for (size_t i = 0; i < n; i++)
+                to[i] = bf16_to_f32(halves[i]);
+        else
+            for (size_t i = 0; i < n; i++)
+                to[i] = f16_to_f32(halves[i]);
     }
 }
 

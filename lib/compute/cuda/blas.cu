@@ -20,7 +20,8 @@ namespace {
 constexpr size_t MAX_CHOICES = 1 << 16;
 
 bool check(device *d, cublasStatus_t result) {
-    if (result != CUBLAS_STATUS_SUCCESS)
+    /* The runtime's own error, if it has one, says more. */
+    if (result != CUBLAS_STATUS_SUCCESS && cuda_check(d, cudaGetLastError(), "cuBLASLt"))
         cuda_fail(d, "cuBLASLt", cublasLtGetStatusString(result));
     return result == CUBLAS_STATUS_SUCCESS;
 }

@@ -224,8 +224,10 @@ struct Group {
                                             (squares ? scales[R::ROWS + 2 * side + i / 2] : 1);
                 wgmma_wait<0>();
                 pin(part);
-                if (line + PART == R::LINES)
+                if (line + PART == R::LINES) {
+                    __syncwarp(); /* every lane has read its scales */
                     release(turn.stage);
+                }
 #pragma unroll
                 for (uint32_t i = 0, to = line / 2; i < PART / 2; i++, to++)
                     sums[to] = fmaf(part[i], factors[to / (R::LINES / 4)][i % 4 / 2], sums[to]);
