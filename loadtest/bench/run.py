@@ -76,7 +76,8 @@ class Run:
     @contextmanager
     def serve(self, server: Server) -> Iterator[Cluster]:
         folder = self.shelf.folder(server.model)
-        flags = ["--device", self.device, *server.model.flags]
+        # The product's default share, in place of the small one that Cluster gives tests.
+        flags = ["--device", self.device, "--gpu-memory-utilization=0.9", *server.model.flags]
         flags += [] if any(folder.glob("*.safetensors")) else ["--load-format", "dummy"]
         torch.cuda.empty_cache()
         with Cluster(folder, *flags, *server.flags) as started:

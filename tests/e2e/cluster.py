@@ -52,7 +52,11 @@ def program(name: str) -> Path:
 
 def environment(extra: Env = None) -> dict[str, str]:
     """This process's variables, less any that would act as a flag, plus `extra`."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("TESSERA_")}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TESSERA_") or name == "TESSERA_CUDA_PORTABLE"
+    }
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 

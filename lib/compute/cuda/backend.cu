@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "lib/base/version.h"
+#include "lib/compute/cuda/hopper.cuh"
 
 struct graph {
     cudaGraphExec_t exec;
@@ -197,6 +198,17 @@ ops make_ops() {
 
 const ops cuda_ops = make_ops();
 
+__device__ uint32_t built_for_hopper = HOPPER_CODE;
+
+/* A Hopper card runs the portable kernels too, if told to or if the build has no others. */
+bool uses_hopper_code(device *d) {
+    const char *portable = getenv("TESSERA_CUDA_PORTABLE");
+    uint32_t built = 0;
+    cuda_check(d, cudaMemcpyFromSymbol(&built, built_for_hopper, sizeof built),
+               "loading the kernels");
+    return built && !(portable && strcmp(portable, "1") == 0);
+}
+
 device *unavailable(error *err, const char *what, const char *why) {
     err->code = ST_UNAVAILABLE;
     snprintf(err->text, sizeof err->text, "%s: %s", what, why);
@@ -237,11 +249,10 @@ tessera_cuda_open(const char *version, const struct group *group, const uint32_t
         cards_repeat |= std::count(cards, cards + r, cards[r]) > 0;
     }
     c->multiprocessors = uint32_t(card.multiProcessorCount);
-    const char *portable = getenv("TESSERA_CUDA_PORTABLE");
-    c->hopper = card.major == 9 && !(portable && strcmp(portable, "1") == 0);
     snprintf(c->name, sizeof c->name, "cuda (%.80s)", card.name);
     cuda_check(c, cudaSetDevice(index), "choosing the GPU");
     cuda_check(c, cudaStreamCreateWithFlags(&c->stream, cudaStreamNonBlocking), "opening the GPU");
+    c->hopper = uses_hopper_code(c);
     for (cudaEvent_t &fence : c->fences)
         cuda_check(c, cudaEventCreateWithFlags(&fence, cudaEventDisableTiming), "making a fence");
     uint32_t *mark = nullptr;

@@ -17,6 +17,9 @@ struct Ring {
     static constexpr bool F8 = F8_, SLICED = SLICED_;
     static constexpr uint32_t LINES = LINES_, SIDES = SLICED ? 2 : 1, ROWS = TILED_ROWS / SIDES;
 
+    /* One in this many lanes releases a stage. With FP8, the same lanes read its scales. */
+    static constexpr uint32_t RELEASE_LANES = F8 ? 4 : 32;
+
     struct alignas(1024) Stage {
         char x[ROWS * LINE_BYTES], w[SIDES][LINES * LINE_BYTES];
     };
@@ -161,7 +164,7 @@ struct Group {
     }
 
     DEVICE void release(uint32_t stage) {
-        if (threadIdx.x % 32 == 0)
+        if (threadIdx.x % R::RELEASE_LANES == 0)
             ring.empty[stage].arrive();
     }
 
@@ -219,15 +222,17 @@ struct Group {
                     wgmma_f8(part, a.at(at), b.at(line * LINE_BYTES + at), at);
                 wgmma_commit();
 #pragma unroll
-                for (uint32_t i = 0; i < 4 && line == 0; i++)
-                    factors[i / 2][i % 2] = scales[t.own + i % 2 * 8] *
-                                            (squares ? scales[R::ROWS + 2 * side + i / 2] : 1);
+                for (uint32_t i = 0; i < 4 && line == 0; i++) {
+                    const bool reads = threadIdx.x % R::RELEASE_LANES == 0;
+                    const float of_x = reads ? scales[t.own + i % 2 * 8] : 0;
+                    const float of_w = reads && squares ? scales[R::ROWS + 2 * side + i / 2] : 1;
+                    factors[i / 2][i % 2] =
+                        __shfl_sync(ALL_LANES, of_x * of_w, 0, R::RELEASE_LANES);
+                }
                 wgmma_wait<0>();
                 pin(part);
-                if (line + PART == R::LINES) {
-                    __syncwarp(); /* every lane has read its scales */
+                if (line + PART == R::LINES)
                     release(turn.stage);
-                }
 #pragma unroll
                 for (uint32_t i = 0, to = line / 2; i < PART / 2; i++, to++)
                     sums[to] = fmaf(part[i], factors[to / (R::LINES / 4)][i % 4 / 2], sums[to]);
@@ -268,7 +273,7 @@ __global__ void __launch_bounds__(THREADS, 1) wide_kernel(const __grid_constant_
     release_next();
     if (threadIdx.x < R::STAGES) {
         ring.full[threadIdx.x].init(R::F8 ? 33 : 1);
-        ring.empty[threadIdx.x].init(2 * GROUP_THREADS / 32);
+        ring.empty[threadIdx.x].init(2 * GROUP_THREADS / R::RELEASE_LANES);
         prefetch_map(threadIdx.x == 0 ? job.x : threadIdx.x == 1 ? job.x_last : job.w);
         shared_writes_fence();
     }

@@ -290,6 +290,17 @@ static void test_deterministic_linear_ignores_other_rows(void **state) {
     compare_cut_linears(linear_kinds, COUNT_OF(linear_kinds));
 }
 
+/* More steps than any ring has stages. */
+static void test_deep_f8(void **state) {
+    (void)state;
+    struct linear_case c = {130, 72, 2576, .storage = STORED_F8_SQUARES};
+    rig_compare(run_linear, &c, false, "deep FP8, with many rows");
+    c.m = 40;
+    c.n = 8192;
+    c.k = 1152;
+    rig_compare(run_linear, &c, false, "deep FP8, with few rows");
+}
+
 static void test_large_linear(void **state) {
     (void)state;
     compare_cut_linears(large_kinds, COUNT_OF(large_kinds));
@@ -328,7 +339,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_deterministic_linear_ignores_other_rows),
         cmocka_unit_test(test_deterministic_experts_ignore_other_rows),
     };
-    const struct CMUnitTest gpu_only[] = {cmocka_unit_test(test_large_linear)};
+    const struct CMUnitTest gpu_only[] = {cmocka_unit_test(test_deep_f8),
+                                          cmocka_unit_test(test_large_linear)};
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     return failed + (rig_on_gpu() ? cmocka_run_group_tests(gpu_only, NULL, NULL) : 0);
 }
