@@ -18,7 +18,7 @@ struct Ring {
     static constexpr uint32_t LINES = LINES_, SIDES = SLICED ? 2 : 1, ROWS = TILED_ROWS / SIDES;
 
     /* One in this many lanes releases a stage. With FP8, the same lanes read its scales. */
-    static constexpr uint32_t RELEASE_LANES = F8 ? 4 : 32;
+    [[maybe_unused]] static constexpr uint32_t RELEASE_LANES = F8 ? 4 : 32;
 
     struct alignas(1024) Stage {
         char x[ROWS * LINE_BYTES], w[SIDES][LINES * LINE_BYTES];
