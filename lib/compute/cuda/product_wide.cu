@@ -17,9 +17,6 @@ struct Ring {
     static constexpr bool F8 = F8_, SLICED = SLICED_;
     static constexpr uint32_t LINES = LINES_, SIDES = SLICED ? 2 : 1, ROWS = TILED_ROWS / SIDES;
 
-    /* One in this many lanes releases a stage. With FP8, the same lanes read its scales. */
-    [[maybe_unused]] static constexpr uint32_t RELEASE_LANES = F8 ? 4 : 32;
-
     struct alignas(1024) Stage {
         char x[ROWS * LINE_BYTES], w[SIDES][LINES * LINE_BYTES];
     };
@@ -39,6 +36,10 @@ struct Job {
 };
 
 #if HOPPER_CODE
+
+/* One in this many lanes releases a stage. With FP8, the same lanes read its scales. */
+template <class R>
+constexpr uint32_t RELEASE_LANES = R::F8 ? 4 : 32;
 
 /* clang-format off */
 DEVICE void wgmma_f8(float (&c)[32], uint64_t a, uint64_t b, bool add) {
@@ -164,7 +165,7 @@ struct Group {
     }
 
     DEVICE void release(uint32_t stage) {
-        if (threadIdx.x % R::RELEASE_LANES == 0)
+        if (threadIdx.x % RELEASE_LANES<R> == 0)
             ring.empty[stage].arrive();
     }
 
@@ -223,11 +224,11 @@ struct Group {
                 wgmma_commit();
 #pragma unroll
                 for (uint32_t i = 0; i < 4 && line == 0; i++) {
-                    const bool reads = threadIdx.x % R::RELEASE_LANES == 0;
+                    const bool reads = threadIdx.x % RELEASE_LANES<R> == 0;
                     const float of_x = reads ? scales[t.own + i % 2 * 8] : 0;
                     const float of_w = reads && squares ? scales[R::ROWS + 2 * side + i / 2] : 1;
                     factors[i / 2][i % 2] =
-                        __shfl_sync(ALL_LANES, of_x * of_w, 0, R::RELEASE_LANES);
+                        __shfl_sync(ALL_LANES, of_x * of_w, 0, RELEASE_LANES<R>);
                 }
                 wgmma_wait<0>();
                 pin(part);
@@ -273,7 +274,7 @@ __global__ void __launch_bounds__(THREADS, 1) wide_kernel(const __grid_constant_
     release_next();
     if (threadIdx.x < R::STAGES) {
         ring.full[threadIdx.x].init(R::F8 ? 33 : 1);
-        ring.empty[threadIdx.x].init(2 * GROUP_THREADS / R::RELEASE_LANES);
+        ring.empty[threadIdx.x].init(2 * GROUP_THREADS / RELEASE_LANES<R>);
         prefetch_map(threadIdx.x == 0 ? job.x : threadIdx.x == 1 ? job.x_last : job.w);
         shared_writes_fence();
     }
