@@ -1,17 +1,19 @@
 #include "proto/wire.h"
 
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <endian.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 #include "lib/base/clock.h"
 #include "lib/base/log.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
 
-enum { LINGER_BYTES = 16 << 10 };
+enum { LINGER_BYTES = 16 << 10, LOCAL_BUFFER_BYTES = 4 << 20 };
 
 /* To nng, a connection with our TLS on it is plain TCP. */
 static char *nng_url_of(struct address address) {
@@ -112,14 +114,46 @@ static bool set_timeout(const struct wire *w, nng_aio *aio) {
     return left > 0;
 }
 
+/* Whether the descriptor is either end of a connection to this path. */
+static bool is_local_socket(int fd, const char *path) {
+    struct sockaddr_un ends[2] = {0};
+    (void)getsockname(fd, (struct sockaddr *)&ends[0], &(socklen_t){sizeof *ends});
+    (void)getpeername(fd, (struct sockaddr *)&ends[1], &(socklen_t){sizeof *ends});
+    bool found = false;
+    for (size_t i = 0; i < COUNT_OF(ends); i++)
+        found |= ends[i].sun_family == AF_UNIX &&
+                 strncmp(ends[i].sun_path, path, sizeof ends[i].sun_path) == 0;
+    return found;
+}
+
+/* A local socket's buffer does not grow as TCP's does, and each 200 KiB of a picture would cost
+ * four threads a sleep. nng neither sets it nor gives out the descriptor. The kernel grants what
+ * net.core.wmem_max allows, and without /proc it is only slower. */
+static void widen_local_sockets(const char *path) {
+    DIR *dir = opendir("/proc/self/fd");
+    if (!dir)
+        return;
+    for (const struct dirent *entry; (entry = readdir(dir));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (is_local_socket(fd, path))
+            setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){LOCAL_BUFFER_BYTES}, sizeof(int));
+    }
+    closedir(dir);
+}
+
 static int await_stream(struct wire *w) {
     nng_aio_wait(w->in);
     int code = nng_aio_result(w->in);
-    if (code == 0) {
-        w->stream = nng_aio_get_output(w->in, 0);
-        nng_stream_set_bool(w->stream, NNG_OPT_TCP_NODELAY, true); /* a local socket has none */
-    }
-    return code;
+    if (code != 0)
+        return code;
+    w->stream = nng_aio_get_output(w->in, 0);
+    nng_sockaddr peer = {0};
+    nng_stream_get_addr(w->stream, NNG_OPT_REMADDR, &peer);
+    if (peer.s_family == NNG_AF_IPC)
+        widen_local_sockets(peer.s_ipc.sa_path);
+    else
+        nng_stream_set_bool(w->stream, NNG_OPT_TCP_NODELAY, true);
+    return 0;
 }
 
 enum status wire_accept(struct wire *w, nng_stream_listener *listener, struct error *err) {
