@@ -142,7 +142,8 @@ def frozen(pid: int) -> Iterator[None]:
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # the test may have killed it
+            os.kill(pid, signal.SIGCONT)
 
 
 class Router(Client, contextlib.ExitStack):

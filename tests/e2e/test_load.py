@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from api_tools import frozen
 from cluster import DEVICE, FIXTURES, run, uncached, wait_until
 from colour_task import Picture, Task, random_task
 
@@ -92,16 +93,6 @@ class Counters:
 
     def __getitem__(self, name):
         return self.now(name)[0] - self.before[f"tessera_{name}"]
-
-
-@contextlib.contextmanager
-def frozen(cluster, member):
-    cluster.kill(member["pid"], signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            cluster.kill(member["pid"], signal.SIGCONT)
 
 
 def running_on(cluster, member):
@@ -205,7 +196,7 @@ def test_tiles_of_different_requests_share_a_batch(plain):
     counters = Counters(plain)
     colours = ["red", "green", "blue", "yellow", "purple", "cyan", "white", "black"]
     tasks = [Task([Picture(left, right)]) for left, right in itertools.pairwise(colours)]
-    with ThreadPoolExecutor(len(tasks)) as pool, frozen(plain, plain.members("encoder")[0]):
+    with ThreadPoolExecutor(len(tasks)) as pool, frozen(plain.members("encoder")[0]["pid"]):
         futures = [pool.submit(check, plain, t, False, f"shared-{i}") for i, t in enumerate(tasks)]
         # The first two requests take the encoder's two slots.
         wait_until(lambda: counters["tile_queue_depth"] == 5 * (len(tasks) - 2), "tiles to queue")
@@ -226,9 +217,9 @@ def test_prefill_starts_before_the_last_tile_is_encoded(stepwise):
 
     quick, slow = stepwise.members("encoder")
     counters = Counters(stepwise)
-    with ThreadPoolExecutor(3) as pool, frozen(stepwise, slow):
+    with ThreadPoolExecutor(3) as pool, frozen(slow["pid"]):
         # With one of its two slots taken, the slow encoder gets a tile, but not the first.
-        with frozen(stepwise, quick):
+        with frozen(quick["pid"]):
             futures = [pool.submit(check, stepwise, ONE_TILE) for _ in range(2)]
             wait_until(lambda: busy(quick, slow), "a tile at each encoder")
             texts = 2 * text_before_picture(ONE_TILE)
@@ -249,7 +240,7 @@ def test_prefill_starts_before_the_last_tile_is_encoded(stepwise):
 @pytest.mark.parametrize("role", ["encoder", "worker"])
 def test_a_killed_member_fails_no_request(pairs, role):
     victim = pairs.members(role)[0]
-    with steady_load(pairs) as counters, frozen(pairs, victim):
+    with steady_load(pairs) as counters, frozen(victim["pid"]):
         wait_until(lambda: running_on(pairs, victim) > 0, "work at the victim")
         pairs.kill(victim["pid"])
         wait_until(lambda: victim["pid"] not in {m["pid"] for m in pairs.members()}, "the loss")
@@ -260,7 +251,7 @@ def test_a_killed_member_fails_no_request(pairs, role):
 def test_sigterm_drains_a_member(pairs, role):
     leaver = pairs.members(role)[0]
     with steady_load(pairs):
-        with frozen(pairs, leaver):
+        with frozen(leaver["pid"]):
             wait_until(lambda: running_on(pairs, leaver) > 0, "work at the member")
             pairs.kill(leaver["pid"], signal.SIGTERM)
         pairs.wait_for_log(rf"{re.escape(leaver['id'])} left: drained\n")
@@ -270,7 +261,7 @@ def test_sigterm_drains_a_member(pairs, role):
 def test_a_departed_client_frees_its_work_at_every_stage(plain):
     counters = Counters(plain)
     with (
-        frozen(plain, plain.members("encoder")[0]),
+        frozen(plain.members("encoder")[0]["pid"]),
         contextlib.closing(http.client.HTTPConnection(plain.host, plain.port)) as waiting,
     ):
         waiting.request("POST", CHAT, json.dumps(body_of(FIVE_TILES)))
@@ -292,7 +283,7 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_preempted(plain, tigh
 
     def together(cluster):
         worker = cluster.members("worker")[0]
-        with ThreadPoolExecutor(len(seeds)) as pool, frozen(cluster, worker):
+        with ThreadPoolExecutor(len(seeds)) as pool, frozen(worker["pid"]):
             answers = pool.map(sample, itertools.repeat(cluster), seeds)
             wait_until(lambda: running_on(cluster, worker) == len(seeds), "all to be submitted")
         return list(answers)

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -26,6 +25,7 @@ from cluster import (
     run,
     wait_until,
 )
+from tensor_files import read_tensors, write_tensors
 
 TEXT = FIXTURES / "tiny-llama"
 VISION = FIXTURES / "tiny-command-a"
@@ -272,27 +272,6 @@ def test_a_program_alone_says_how_to_get_its_model(name, tmp_path):
     assert done.returncode == 1 and "tessera pull owner/model" in done.stderr
 
 
-def rewrite_tensors(model, change):
-    """Lets `change` edit a dict of each tensor's (dtype, shape, bytes)."""
-    path = model / "model.safetensors"
-    raw = path.read_bytes()
-    start = 8 + struct.unpack_from("<Q", raw)[0]
-    tensors = {
-        name: (entry["dtype"], entry["shape"], raw[start:][slice(*entry["data_offsets"])])
-        for name, entry in json.loads(raw[8:start]).items()
-        if name != "__metadata__"
-    }
-    change(tensors)
-    header, data = {}, b""
-    for name, (dtype, shape, content) in tensors.items():
-        offsets = [len(data), len(data) + len(content)]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
-        data += content
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
-
-
 @pytest.mark.parametrize("fault", ["missing", "surplus", "misshapen"])
 @pytest.mark.parametrize(
     ("source", "role", "pattern"),
@@ -305,23 +284,19 @@ def rewrite_tensors(model, change):
 )
 def test_a_bad_tensor_is_named(tmp_path, source, role, pattern, fault):
     model = shutil.copytree(source, tmp_path / "model")
-    culprit = []
-
-    def spoil(tensors):
-        name = next(name for name in tensors if re.search(pattern, name))
-        dtype, shape, content = tensors[name]
-        if fault == "missing":
-            del tensors[name]
-        elif fault == "surplus":
-            name = name.replace(".weight", ".lora")
-            tensors[name] = (dtype, shape, content)
-        else:
-            tensors[name] = (dtype, [shape[0] // 2, shape[1] * 2], content)
-        culprit.append(name[name.index("layers.") :])
-
-    rewrite_tensors(model, spoil)
+    tensors = read_tensors(model / "model.safetensors")
+    name = next(name for name in tensors if re.search(pattern, name))
+    values = tensors[name]
+    if fault == "missing":
+        del tensors[name]
+    elif fault == "surplus":
+        name = name.replace(".weight", ".lora")
+        tensors[name] = values
+    else:
+        tensors[name] = values.reshape(len(values) // 2, -1)
+    write_tensors(model / "model.safetensors", tensors)
     last = failure(model)
-    assert f"the {role} could not start" in last and culprit[0] in last
+    assert f"the {role} could not start" in last and name[name.index("layers.") :] in last
 
 
 def test_cut_weights_are_named(tmp_path):
