@@ -21,7 +21,8 @@ PREFIX ?= /usr/local
 install: all
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' $(PROGRAMS)
 	$(if $(NVCC),install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/tessera' $(CUDA_LIBRARY))
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera' docs/*
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera' README.md docs/*
+	sed -i 's|](docs/|](|g' '$(DESTDIR)$(PREFIX)/share/doc/tessera/README.md'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/share/doc/tessera/examples' systemd/tessera.env \
 	    deploy/monitoring/*
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' systemd/*.service systemd/*.target

@@ -108,6 +108,10 @@ def test_the_package_holds_all_that_is_needed(tmp_path, monkeypatch):
         assert (tmp_path / f"lib/systemd/system/{name}.service").exists()
         assert (tmp_path / unit["EnvironmentFile"][0].lstrip("/")).exists()
         assert (tmp_path / unit["Documentation"][0].removeprefix("file:///")).exists()
+    manual = tmp_path / "usr/share/doc/tessera"
+    for page in {manual / "README.md", *manual.glob("*.md")}:
+        for link in re.findall(r"\]\((?!http)([\w./-]+)", page.read_text()):
+            assert (manual / link).exists(), f"{page.name}: {link}"
     monkeypatch.setattr(cluster, "BUILD", tmp_path / "usr")
     monkeypatch.chdir(tmp_path)
     with Cluster(FIXTURES / "tiny-command-a", "--device", "cpu") as served:
