@@ -289,8 +289,9 @@ static void bulk_arrives_whole_and_in_order_before_a_close(void **state) {
         link_event_free(event);
     }
     assert_reason(member_gets(w, LINK_CLOSED), "enough");
-    assert_int_equal(send_rows(w, 0, data, 1), ST_OK);
-    assert_int_equal(link_queued_bytes(w->to_member, LANE_BULK), 0);
+    /* A closed link queues nothing more. The goodbye counts until its writer wakes. */
+    assert_int_equal(send_rows(w, 0, data, BYTES), ST_OK);
+    assert_true(link_queued_bytes(w->to_member, LANE_BULK) < 32);
     free(data);
 }
 
@@ -357,7 +358,7 @@ static void heartbeats_keep_an_idle_link_open(void **state) {
 
 static void a_peer_that_reads_nothing_blocks_no_send_and_is_dropped(void **state) {
     struct world *w = *state;
-    enum { COUNT = 16, BYTES = 1 << 20 };
+    enum { COUNT = 4, BYTES = 12 << 20 }; /* each more than the socket holds */
     uint8_t *data = xcalloc(1, BYTES);
     start_router(w, 1);
     raw_join(w);

@@ -103,8 +103,8 @@ static void a_mask_allows_just_what_advancing_does(void **state) {
         "{\"pattern\": \"^[^,!]*foo\\\\D{0,5}$\", \"maxLength\": 150}",
         "{\"pattern\": \"^.{20,70}$\"}",
         "{\"items\": {\"pattern\": \"^[^,]*$\", \"maxLength\": 7}, \"minItems\": 20}",
-        "{\"items\": {\"anyOf\": [{\"maxLength\": 2}, {\"minLength\": 4, \"maxLength\": 9}]},"
-        "\"minItems\": 20}",
+        ("{\"items\": {\"anyOf\": [{\"maxLength\": 2}, {\"minLength\": 4, \"maxLength\": 9}]},"
+         "\"minItems\": 20}"),
         "{\"items\": {\"maxLength\": 2}, \"minItems\": 30}",
         "{\"items\": {\"format\": \"email\", \"maxLength\": 40}, \"minItems\": 3}",
     };
