@@ -60,6 +60,21 @@ def environment(extra: Env = None) -> dict[str, str]:
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
+def drive(tool: str, requests: list[dict[str, Any]], *args: Path) -> list[Any]:
+    """The replies of a program in tests/tools, one for each request."""
+    done = subprocess.run(
+        [BUILD / "tests" / "tools" / tool, *args],
+        input="".join(json.dumps(request) + "\n" for request in requests),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == 0, done.stderr
+    replies = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(replies) == len(requests)
+    return replies
+
+
 def run(name: str, *args: object, env: Env = None) -> subprocess.CompletedProcess[str]:
     """Runs one of the programs to its end."""
     done = subprocess.run(

@@ -10,12 +10,23 @@ import numpy as np
 
 Tensors = dict[str, Any]
 
-TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "I32": "<i4", "I64": "<i8"}
+TYPES = {
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "F8_E4M3": "u1",
+    "I32": "<i4",
+    "I64": "<i8",
+}
 NAMES = {np.dtype(code): name for name, code in TYPES.items()}
 
 
 def read_tensors(path: Path) -> Tensors:
-    file = path.read_bytes()
+    return parse_tensors(path.read_bytes())
+
+
+def parse_tensors(file: bytes) -> Tensors:
     start = 8 + struct.unpack_from("<Q", file)[0]
     entries = json.loads(file[8:start])
     entries.pop("__metadata__", None)

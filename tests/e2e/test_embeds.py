@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import tensor_files
 from api_tools import (
     CHAT,
     COLOUR,
@@ -27,8 +28,6 @@ from api_tools import (
 from cluster import DEVICE, FIXTURES, wait_until
 from colour_task import Picture, Task
 
-TYPES = {"I64": "<i8", "I32": "<i4", "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-NAMES = {np.dtype(code): name for name, code in TYPES.items()}
 GREEDY = {"temperature": 0}
 FIXED = GREEDY | {"ignore_eos": True, "max_tokens": 24}
 TWO = Task([Picture("cyan", "black", (95, 31), "JPEG"), Picture("white", "purple", (27, 61))])
@@ -36,25 +35,19 @@ TWO = Task([Picture("cyan", "black", (95, 31), "JPEG"), Picture("white", "purple
 
 def load(file, widen=True):
     """BF16 comes as float32, or else as its bits."""
-    (length,) = struct.unpack_from("<Q", file)
-    tensors = {}
-    for name, entry in json.loads(file[8 : 8 + length]).items():
-        if name == "__metadata__":
-            continue
-        begin, end = entry["data_offsets"]
-        values = np.frombuffer(file[8 + length :][begin:end], TYPES[entry["dtype"]])
-        if entry["dtype"] == "BF16" and widen:
-            values = (values.astype("<u4") << 16).view("<f4")
-        tensors[name] = values.reshape(entry["shape"]).copy()
-    return tensors
+    return {
+        name: tensor_files.widen(values) if widen and values.dtype == np.uint16 else values.copy()
+        for name, values in tensor_files.parse_tensors(file).items()
+    }
 
 
 def save(tensors):
+    """Unlike write_tensors it does not pad the header, so the values may be unaligned."""
     header, body = {"__metadata__": {"format": "np"}}, b""
     for name, values in tensors.items():
         if values is not None:
             offsets = [len(body), len(body) + values.nbytes]
-            header[name] = {"dtype": NAMES[values.dtype], "shape": values.shape}
+            header[name] = {"dtype": tensor_files.NAMES[values.dtype], "shape": values.shape}
             header[name]["data_offsets"] = offsets
             body += values.tobytes()
     text = json.dumps(header).encode()

@@ -4,29 +4,18 @@ import itertools
 import json
 import random
 import re
-import subprocess
 from decimal import Decimal
 
 import pytest
 
 import schemas
-from cluster import BUILD, FIXTURES, PATIENCE
+from cluster import FIXTURES, drive
 
 UUID = "0192f0c1-7b3a-%dabc-8def-0123456789ab"
 
 
 def follow(requests):
-    done = subprocess.run(
-        [BUILD / "tests" / "tools" / "router" / "follow", FIXTURES / "tiny-llama"],
-        input="".join(json.dumps(request) + "\n" for request in requests),
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    replies = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(replies) == len(requests)
-    return replies
+    return drive("router/follow", requests, FIXTURES / "tiny-llama")
 
 
 def allowed(cases, field="guided_json"):

@@ -8,15 +8,15 @@ import jinja2
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from cluster import FIXTURES
-from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
+from cluster import FIXTURES, drive
+from text_sources import CHECKPOINTS, awkward_text, cached_file, reference_files
 
 SPELLINGS = ["<think>", "</think>", "<tool_response>", "</tool_response>", "<|im_end|>", "{{ x }}"]
 
 
 def check(cases):
     """Compares (template, variables) pairs, and returns how many rendered without an error."""
-    replies = drive("render", [{"template": source, "variables": v} for source, v in cases])
+    replies = drive("text/render", [{"template": source, "variables": v} for source, v in cases])
     rendered = 0
     for (source, variables), reply in zip(cases, replies, strict=True):
         try:

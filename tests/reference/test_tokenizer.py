@@ -9,8 +9,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processor
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
-from cluster import FIXTURES
-from text_sources import CHECKPOINTS, awkward_text, cached_file, drive, reference_files
+from cluster import FIXTURES, drive
+from text_sources import CHECKPOINTS, awkward_text, cached_file, reference_files
 
 DIGITS_FROM_THE_RIGHT = r"\d{1,3}(?=(?:\d{3})*\b)"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -136,7 +136,7 @@ def texts(library, seed, count):
 def check_encoding(pair, inputs, add_special_tokens=False, from_user=False):
     library, folder = pair
     options = {"add_special_tokens": add_special_tokens, "from_user": from_user}
-    ours = drive("tokenize", [{"text": text} | options for text in inputs], folder)
+    ours = drive("text/tokenize", [{"text": text} | options for text in inputs], folder)
     library.encode_special_tokens = from_user
     for text, ids in zip(inputs, ours, strict=True):
         assert ids == library.encode(text, add_special_tokens=add_special_tokens).ids, ascii(text)
@@ -174,7 +174,7 @@ def test_decoding(pair):
         lists += [[rng.randrange(400) for _ in range(12)] for _ in range(1000)]
     requests = [{"ids": ids, "skip_special_tokens": rng.random() < 0.5} for ids in lists]
     special = {i for i, token in library.get_added_tokens_decoder().items() if token.special}
-    for request, text in zip(requests, drive("tokenize", requests, folder), strict=True):
+    for request, text in zip(requests, drive("text/tokenize", requests, folder), strict=True):
         # The library's own option overlooks a special token that the normalizer respells.
         skipped = special if request["skip_special_tokens"] else ()
         kept = [token for token in request["ids"] if token not in skipped]

@@ -3,17 +3,12 @@
 Real files come from the hub cache, and from the folder in TESSERA_REFERENCE_DATA if it is set.
 """
 
-import json
 import os
 import random
-import subprocess
 from pathlib import Path
-from typing import Any
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
-
-from cluster import BUILD, PATIENCE
 
 CHECKPOINTS = [
     "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -62,18 +57,3 @@ def cached_file(checkpoint: str, name: str) -> Path:
     if not isinstance(path, str):
         pytest.skip(f"needs `tessera pull {checkpoint}`")
     return Path(path)
-
-
-def drive(tool: str, requests: list[dict[str, Any]], *args: Path) -> list[Any]:
-    """The replies of a program in tests/tools/text, one for each request."""
-    done = subprocess.run(
-        [BUILD / "tests" / "tools" / "text" / tool, *args],
-        input="".join(json.dumps(request) + "\n" for request in requests),
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    replies = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(replies) == len(requests)
-    return replies
