@@ -4,6 +4,7 @@
 #include "lib/base/clock.h"
 #include "lib/base/macros.h"
 #include "lib/base/mem.h"
+#include "router/dispatch/cuts.h"
 #include "router/dispatch/jobs.h"
 
 /* A replacement comes empty, whereas emptying a busy worker makes its requests prefill again. */
@@ -93,7 +94,7 @@ static void advance(struct dispatch *d, uint64_t now) {
         end(d, job, &why);
     placement_start(d, now);
     batcher_start(&d->batcher, now);
-    supply_start(&d->supply);
+    cuts_start(&d->supply);
 }
 
 static enum status check_abilities(const struct dispatch *d, const Pb__Submit *settings,
@@ -132,7 +133,7 @@ enum status dispatch_submit(struct dispatch *d, const struct job_spec *spec, uin
     placement_file(job, spec->encode_only ? &d->encodings : &d->unplaced);
     *out = job;
     placement_start(d, now);
-    supply_start(&d->supply);
+    cuts_start(&d->supply);
     return ST_OK;
 }
 
@@ -150,13 +151,13 @@ void dispatch_pause(struct dispatch *d, struct job *job, bool paused) {
 
 void dispatch_cut_part(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        uint32_t n_whole, uint64_t now) {
-    supply_cut_part(&d->supply, cut, tiles, n_whole, now);
+    cuts_take_part(&d->supply, cut, tiles, n_whole, now);
     advance(d, now);
 }
 
 void dispatch_cut_done(struct dispatch *d, struct cut *cut, struct cut_tile *tiles,
                        const struct error *failure, uint64_t now) {
-    struct job *job = (struct job *)supply_cut_done(&d->supply, cut, tiles, now);
+    struct job *job = (struct job *)cuts_end(&d->supply, cut, tiles, now);
     if (job && !tiles)
         end(d, job, failure);
     advance(d, now);
