@@ -30,9 +30,9 @@ Body = dict[str, Any]
 Report = dict[str, Any]
 
 
-def words(count: int) -> str:
-    """Different each time, so that no cache helps."""
-    return "".join(f" {word}" for word in random.choices(WORDS, k=count))
+def words(count: int, variety: int = len(WORDS)) -> str:
+    """Different each time, so that no cache helps. `variety` is the number of distinct ones."""
+    return "".join(f" {word}" for word in random.choices(WORDS[:variety], k=count))
 
 
 def chat(content: str | list[Any], max_tokens: int, **fields: Any) -> Body:
@@ -44,10 +44,12 @@ def count_tokens(cluster: Cluster, content: str | list[Any]) -> int:
     return int(cluster.call("/tokenize", {"messages": chat(content, 1)["messages"]})["count"])
 
 
-def text_chats(cluster: Cluster, count: int, tokens: int, out: int, **fields: Any) -> list[Body]:
+def text_chats(
+    cluster: Cluster, count: int, tokens: int, out: int, variety: int = len(WORDS), **fields: Any
+) -> list[Body]:
     """Distinct chats whose prompts have that many tokens, the template's included."""
     length = max(4, tokens - count_tokens(cluster, " red") + 1)
-    return [chat(words(length), out, **fields) for _ in range(count)]
+    return [chat(words(length, variety), out, **fields) for _ in range(count)]
 
 
 def photograph(width: int, height: int, seed: int = 0) -> bytes:
@@ -104,4 +106,5 @@ def workload(report: Report) -> str:
     """What a figure must say of the requests that it came from."""
     text = f"{report['completed']} requests of {report['mean_input_tokens']:,.0f} tokens in"
     text += f" and {report['mean_output_tokens']:,.0f} out"
-    return text + (f", {report['experts']:.0f} experts a step" if report["experts"] else "")
+    experts = f", {report['experts']:.0f} experts a step over prefill and decode"
+    return text + (experts if report["experts"] else "")

@@ -1,5 +1,6 @@
 """What --deterministic costs each family at 1 and 64 clients, and whether it holds."""
 
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,7 @@ from cluster import uncached
 
 FAMILIES = [models.COMMAND_A, models.QWEN_4B, models.QWEN_MOE, models.MINICPM, models.SMOLVLM]
 REQUESTS_BY_CLIENTS = {1: 4, 64: 64}
-COMPARED = 8
+RUNS, COMPARED = 3, 8
 
 
 def mixed_chats(run: Run, count: int, out: int, first_seed: int) -> list[Body]:
@@ -44,8 +45,13 @@ def measure(usual: str | None, run: Run) -> Iterator[Figure]:
     """`usual` names the row that measured the same without the flag."""
     changed = count_changed(run)  # and so warms up
     for i, (clients, count) in enumerate(REQUESTS_BY_CLIENTS.items()):
-        report = replay(run.cluster, mixed_chats(run, run.size(count), 64, 100 * (i + 1)), clients)
-        rate, note = report["output_throughput"], f"{workload(report)}, a quarter with a picture"
+        seeds = (100 * (1 + RUNS * i + turn) for turn in range(RUNS))
+        reports = [
+            replay(run.cluster, mixed_chats(run, run.size(count), 64, seed), clients)
+            for seed in seeds
+        ]
+        rate = statistics.median(report["output_throughput"] for report in reports)
+        note = f"median of {RUNS} runs of {workload(reports[0])}, a quarter with a picture"
         if usual:
             share, note = 100 * rate / run.value(usual, i), f"{rate:,.0f} tokens/s; {note}"
             yield Figure(f"of the usual speed, {clients} at once", share, "%", note, least=90)

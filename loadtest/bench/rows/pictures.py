@@ -11,6 +11,8 @@ from cluster import Process, wait_until
 
 ONE_TILE, FIVE_TILES, A4_AT_200_DPI = "512x512", "1024x768", "1654x2339"
 REQUESTS_BY_CLIENTS = {1: 12, 16: 64}
+VARIETIES = (3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64)
+FLOW_SECONDS, FLOW_PICTURES = 8, 384
 SMALL_TILES, SMALL_CHUNK = 2, 512
 SMALL_STEPS = (
     f"--max-batch-patches={SMALL_TILES * 1024}",
@@ -22,15 +24,33 @@ def stages(report: Report) -> str:
     return "mean ms: " + ", ".join(f"{name} {ms:.1f}" for name, ms in report["stage_ms"].items())
 
 
+def matching_variety(run: Run, tokens: int, experts: float) -> tuple[int, float]:
+    """How many distinct words make a prompt touch about as many experts, and how many it does.
+
+    With dummy weights a picture's rows are alike and touch fewer experts than varied text. Such a
+    text is slower to prefill, and would hide some of what the picture costs.
+    """
+    touched = {
+        variety: replay(run.cluster, text_chats(run.cluster, 2, tokens, 1, variety))["experts"]
+        for variety in VARIETIES
+    }
+    return min(touched.items(), key=lambda item: abs(item[1] - experts))
+
+
 def added_time(size: str, limits: dict[int, float], run: Run) -> Iterator[Figure]:
     load(run.cluster, *picture_flags(size, 4, 4, 2))
+    prefill = load(run.cluster, *picture_flags(size, 1, 4, 1))
+    tokens = round(prefill["mean_input_tokens"])
+    variety, experts = matching_variety(run, tokens, prefill["experts"])
+    routing = (
+        f"a prefill step touches {prefill['experts']:.0f} experts, and the text's {experts:.0f}"
+    )
     for clients, requests in REQUESTS_BY_CLIENTS.items():
         report = load(run.cluster, *picture_flags(size, clients, run.size(requests), 16))
-        chats = text_chats(run.cluster, run.size(requests), round(report["mean_input_tokens"]), 16)
-        text = replay(run.cluster, chats, clients)
-        ms, base = report["ttft_ms"]["p50"], text["ttft_ms"]["p50"]
-        note = f"medians: {ms:.1f} ms for {workload(report)}; {base:.1f} for as much text, with "
-        note += f"{text['experts']:.0f}; {report['tiles_a_batch']:.1f} tiles a batch; "
+        chats = text_chats(run.cluster, run.size(requests), tokens, 16, variety)
+        ms, base = report["ttft_ms"]["p50"], replay(run.cluster, chats, clients)["ttft_ms"]["p50"]
+        note = f"medians: {ms:.1f} ms for {workload(report)}; {base:.1f} for as much text of "
+        note += f"{variety} words; alone, {routing}; {report['tiles_a_batch']:.1f} tiles a batch; "
         name = f"added to the first token, {clients} at once"
         yield Figure(name, ms - base, "ms", note + stages(report), most=limits.get(clients))
 
@@ -39,13 +59,13 @@ def text_among_pictures(run: Run) -> Report:
     """A text stream's report, while 16 clients send five tiles each."""
     tiles = "tessera_encoder_tiles_total"
     before = run.cluster.metrics()[tiles]
-    flags = [*picture_flags(FIVE_TILES, 16, 128, 16), "--num-warmups", 0]
+    flags = [*picture_flags(FIVE_TILES, 16, FLOW_PICTURES, 16), "--num-warmups", 0]
     if run.rehearsal:
         flags += ["--distinct-images", 2, "--duration", 60]
     with Process("tessera-loadtest", run.cluster.url, *flags) as pictures:
         wait_until(lambda: run.cluster.metrics()[tiles] > before, "the pictures")
-        text = ["--input-len", 8, "--max-tokens", 16, "--num-prompts", 1, "--duration", 2]
-        report = load(run.cluster, *text)
+        text = ["--input-len", 8, "--max-tokens", 64, "--num-prompts", 1]
+        report = load(run.cluster, *text, "--duration", run.size(FLOW_SECONDS))
         assert pictures.popen.poll() is None, "the pictures ran out before the text did"
     return report
 
