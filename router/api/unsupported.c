@@ -10,7 +10,9 @@ enum effect { ON_ANSWER, ON_PROMPT, ON_REASONING };
 
 static const struct unsupported {
     const char *key;
-    const char *harmless; /* the value that changes nothing, as JSON; empty ones always are */
+    /* The value that changes nothing, as JSON; empty ones always are. In an object, a number is a
+     * switch: while it has that value, the other members do not count. */
+    const char *harmless;
     enum field_kind kind; /* the least route that honours it */
     enum effect effect;
 } unsupported[] = {
@@ -66,9 +68,19 @@ static bool is_empty_list(const json_t *value) {
     return json_is_array(value) && json_array_size(value) == 0;
 }
 
+/* A switch that is left out is 0. */
+static bool is_switched_off(const json_t *value, json_t *harmless) {
+    const char *key;
+    const json_t *off;
+    json_object_foreach(harmless, key, off) {
+        if (json_is_object(value) && json_is_number(off) &&
+            json_number_value(json_object_get(value, key)) == json_number_value(off))
+            return true;
+    }
+    return false;
+}
+
 static bool is_harmless(const json_t *value, const struct unsupported *field) {
-    if (strcmp(field->key, "repetition_detection") == 0 && json_is_object(value))
-        return json_number_value(json_object_get(value, "max_pattern_size")) == 0;
     json_t *harmless = field->harmless ? json_loads(field->harmless, JSON_DECODE_ANY, NULL) : NULL;
     bool same = json_is_number(value) && json_is_number(harmless)
                     ? json_number_value(value) == json_number_value(harmless)
@@ -76,6 +88,7 @@ static bool is_harmless(const json_t *value, const struct unsupported *field) {
     /* With no tool to call, "auto" is "none". */
     same |= request_is_word(harmless, "none") && request_is_word(value, "auto");
     same |= json_is_false(value) && !json_is_true(harmless);
+    same |= is_switched_off(value, harmless);
     json_decref(harmless);
     return same || is_empty_list(value) || request_is_word(value, "");
 }

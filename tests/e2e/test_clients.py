@@ -140,6 +140,17 @@ def test_a_setting_is_refused_unless_it_changes_nothing(cluster, field, value, h
     cluster.call("/tokenize", ask(LOOK) | {field: value})
 
 
+def test_an_object_is_harmless_while_its_switch_is_off(cluster):
+    for off in {}, {"min_count": 2}, {"max_pattern_size": 0.0}, {"max_pattern_size": None}, False:
+        assert answer(cluster, LOOK, repetition_detection=off) == LOOK.answer
+    for on in {"max_pattern_size": 1, "min_count": 0}, True, 0, [0]:
+        reply = cluster.post(CHAT, ask(LOOK) | {"repetition_detection": on})
+        assert_refused(reply, 400, "repetition_detection is not supported")
+    for no_switch in {}, {"type": "json_object"}, {"type": "text", "schema": {}}:
+        reply = cluster.post("/generate", {"text": "Hi", "response_format": no_switch})
+        assert_refused(reply, 400, "response_format is not supported on this route")
+
+
 def test_settings_with_nothing_to_act_on_are_ignored(cluster):
     """This model cannot reason, and there is no grammar."""
     idle = {"thinking_token_budget": 1, "thinking_budget": 0, "include_reasoning": False}
