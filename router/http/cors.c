@@ -1,5 +1,6 @@
 #include "router/http/cors.h"
 
+#include <curl/curl.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,11 +20,12 @@ static bool is_token(const char *word, size_t len) {
     return true;
 }
 
-/* As browsers send it, so that a path or a pattern, which would never match, is noticed. */
+/* A path or a pattern would never match, so it is refused. */
 static bool is_origin(const char *word, size_t len) {
     const char *host = memmem(word, len, "://", 3);
     if (!host)
         return len == 1 && *word == '*';
+    len -= word[len - 1] == '/';
     for (const char *at = host + 3; at < word + len; at++)
         if (*at <= ' ' || *at > '~' || strchr("\"'/*", *at))
             return false;
@@ -53,6 +55,30 @@ static bool read_list(const char *text, word_check *check, char **out) {
     return good;
 }
 
+/* As a browser sends it: with no default port or slash, and with numbers in their usual form. */
+static void add_usual_spelling(struct buf *list, const char *origin) {
+    CURLU *url = curl_url();
+    char *usual = NULL;
+    if (url && curl_url_set(url, CURLUPART_URL, origin, CURLU_NON_SUPPORT_SCHEME) == CURLUE_OK &&
+        curl_url_get(url, CURLUPART_URL, &usual, CURLU_NO_DEFAULT_PORT) == CURLUE_OK &&
+        !strpbrk(usual, SEPARATORS)) /* an escape may have hidden one */
+        buf_printf(list, SEPARATORS "%.*s", (int)strlen(usual) - (strrchr(usual, '/')[1] == '\0'),
+                   usual);
+    curl_free(usual);
+    curl_url_cleanup(url);
+}
+
+/* Each is also kept as it was written, since a client that is no browser may send just that. */
+static void add_usual_spellings(char **origins) {
+    struct buf list = {0};
+    buf_printf(&list, "%s", *origins);
+    for (char *rest = *origins, *origin; (origin = strtok_r(rest, SEPARATORS, &rest));)
+        if (strcmp(origin, "*") != 0)
+            add_usual_spelling(&list, origin);
+    free(*origins);
+    *origins = buf_take(&list);
+}
+
 static bool holds(const char *list, const char *word) {
     for (size_t len; list += strspn(list, SEPARATORS), (len = strcspn(list, SEPARATORS));
          list += len)
@@ -68,6 +94,7 @@ enum status cors_open(struct cors *cors, const struct cors_config *config, struc
                          "--allowed-origins must be like [\"https://example.com\"], with no path, "
                          "or [\"*\"], not %s",
                          config->origins);
+    add_usual_spellings(&cors->origins);
     if (!read_list(config->methods, is_token, &cors->methods))
         return error_set(err, ST_INVALID, "--allowed-methods must be like [\"POST\"], not %s",
                          config->methods);

@@ -252,6 +252,34 @@ def test_the_other_cors_flags():
         assert headers.get_all("Access-Control-Allow-Headers") == ["A, B", "Content-Type"]
 
 
+def test_an_origin_is_allowed_as_a_browser_spells_it():
+    spellings = {
+        "https://a.example:443": "https://a.example",
+        "http://b.example:80": "http://b.example",
+        "HTTPS://C.Example:443/": "https://c.example",
+        "http://d.example:3000/": "http://d.example:3000",
+        "http://e.example:08080": "http://e.example:8080",
+        "https://f.example:": "https://f.example",
+        "https://g.example:80": "https://g.example:80",
+        "http://h.example:443": "http://h.example:443",
+        "http://[0:0:0:0:0:0:0:1]:80": "http://[::1]",
+        "http://[::80]": "http://[::80]",
+        "app://i.example:443/": "app://i.example:443",
+    }
+    no_urls = ["https://j.example:port", "https://j.example:65979", "https://j.example%2C%2A"]
+    others = [f"{scheme}://{host}.example" for scheme in ("http", "https") for host in "dghj"]
+    others += ["http://a.example", "https://a.example:4430", "https://b.example", "app://i.example"]
+    with Router("--allowed-origins", json.dumps([*spellings, *no_urls])) as router:
+
+        def allowed(origin):
+            return router.get("/live", {"Origin": origin}).headers["Access-Control-Allow-Origin"]
+
+        for origin in *spellings.values(), "https://a.example:443":
+            assert allowed(origin) == origin
+        for origin in others:
+            assert allowed(origin) is None, origin
+
+
 def test_a_guard_that_cannot_work_stops_the_start(certificate, tmp_path):
     (tmp_path / "blank").write_text("# nobody\n")
     (tmp_path / "wide").write_text("secret\r\n", "utf-16-le")
@@ -266,7 +294,10 @@ def test_a_guard_that_cannot_work_stops_the_start(certificate, tmp_path):
         ["--ssl-certfile", tmp_path / "absent"],
         ["--ssl-keyfile", certificate[1]],
         ["--ssl-keyfile", other_key, "--ssl-certfile", certificate[0]],
-        ["--allowed-origins", f"{APP}/"],
+        ["--allowed-origins", f"{APP}/chat"],
+        ["--allowed-origins", f"{APP}//"],
+        ["--allowed-origins", "https:///"],
+        ["--allowed-origins", "*/"],
         ["--allowed-origins", "['*']"],
         ["--allowed-origins", "[1]"],
         ["--allowed-headers", '["a\\r\\nb"]'],
