@@ -13,14 +13,19 @@
 #include "lib/checkpoint/quantization.h"
 #include "lib/compute/cpu/cpu.h"
 #include "lib/compute/transfer.h"
+#include "lib/compute/weights_scan.h"
 
 #define ROOT "model."
+
+/* A GPU widens FP8 with its scale times 2^120, as a bfloat16, which overflows beyond this. */
+enum { MAX_SCALE = 255 };
 
 struct weights {
     struct device *dev;
     const struct checkpoint *ckpt;
     struct safetensors *files; /* NULL: dummy weights */
     struct transfers *transfers;
+    struct weights_scan *scan; /* NULL unless FP8 may be read */
     struct quantization quantization;
     bool rootless; /* stored names lack ROOT */
     bool warned;
@@ -41,12 +46,17 @@ struct weights *weights_open(const struct checkpoint *ckpt, struct device *d, bo
         assert(ckpt->weights);
         w->files = ckpt->weights;
         w->transfers = transfers_open(d);
+        if (w->quantization.scaling != SCALING_NONE)
+            w->scan = weights_scan_open(d->group.size);
         w->rootless = ckpt->has_readout && !safetensors_has_start(w->files, ROOT);
     }
     return w;
 }
 
 enum status weights_close(struct weights *w, struct error *err) {
+    const char *spoilt = weights_scan_close(w->scan);
+    if (spoilt && w->error.code == ST_OK)
+        error_set(&w->error, ST_INVALID, "tensor %s holds a value that is not finite", spoilt);
     transfers_close(w->transfers);
     if (w->error.code == ST_OK && device_status(w->dev, &w->error) == ST_OK && w->files) {
         const char *surplus = safetensors_first_unused(w->files);
@@ -145,6 +155,22 @@ static struct tensor on_host(const struct stored_tensor *stored, uint64_t cols) 
     return (struct tensor){(void *)stored->data, stored->type, .stride = cols};
 }
 
+static enum status check_scales(const struct stored_tensor *scales, struct error *err) {
+    TRY(stored_check_finite(scales, err));
+    float values[1024];
+    size_t size = dtype_size(scales->type), count = scales->n_bytes / size;
+    for (size_t first = 0, n; first < count; first += n) {
+        n = MIN(count - first, COUNT_OF(values));
+        dtype_convert(values, DTYPE_F32, scales->data + first * size, scales->type, n);
+        for (size_t i = 0; i < n; i++)
+            if (fabsf(values[i]) > MAX_SCALE)
+                return error_set(err, ST_INVALID,
+                                 "tensor %s holds the scale %g, and the largest supported is %d",
+                                 scales->name, values[i], MAX_SCALE);
+    }
+    return ST_OK;
+}
+
 static enum status find_scales(struct weights *w, const struct stored_tensor *values,
                                struct transfer *t) {
     const struct quantization *q = &w->quantization;
@@ -162,10 +188,17 @@ static enum status find_scales(struct weights *w, const struct stored_tensor *va
     struct stored_tensor *scales = safetensors_find(w->files, name.text);
     TRY(check_stored(scales, name.text, &cut, &w->error));
     if (!scales->used)
-        TRY(stored_check_finite(scales, &w->error));
+        TRY(check_scales(scales, &w->error));
     scales->used = true;
     t->scales = on_host(scales, dims[1]);
     return ST_OK;
+}
+
+/* Only what the transfer reads, so that a rank touches no other rank's slice. */
+static void scan_source(struct weights *w, const char *name, const struct transfer *t) {
+    struct tensor part = {tensor_row(t->from, t->first_row), DTYPE_F8, t->to.rows,
+                          .stride = t->from.stride};
+    weights_scan_add(w->scan, name, tensor_cols(part, (uint32_t)t->first_col, t->to.cols));
 }
 
 static void keep_eight_bits(struct weights *w, struct transfer t) {
@@ -195,6 +228,8 @@ static enum status read_part(struct weights *w, const char *name, const struct p
         t.from = on_host(change.replacement, p->cut.cols);
         t.scales.data = NULL;
     }
+    if (t.scales.data)
+        scan_source(w, stored->name, &t);
     if (p->to.type != DTYPE_F8)
         transfers_add(w->transfers, &t);
     else if (t.scales.data)

@@ -2,7 +2,8 @@
  *
  * The first missing or misshapen tensor is kept and later calls do nothing, so a model asks for
  * everything and checks once, with weights_close, before which nothing need have arrived. The
- * checkpoint's adapter is merged on the way. The device owns what is loaded. One thread. */
+ * checkpoint's adapter is merged on the way, and FP8 with a NaN or an unusable scale is refused.
+ * The device owns what is loaded. One thread. */
 #pragma once
 
 #include "lib/checkpoint/checkpoint.h"

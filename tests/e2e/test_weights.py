@@ -123,6 +123,9 @@ def test_other_quantization_is_refused_by_name(tmp_path, quantization, cause):
         ({f"{UP}_scale_inv": None}, f"{UP}_scale_inv is missing"),
         ({f"{UP}_scale_inv": np.ones((384, 1), "f4")}, "[384, 1], but config.json implies [3, 2]"),
         ({f"{UP}_scale_inv": np.full((3, 2), np.inf, "f2")}, "_inv holds a value that is not fin"),
+        ({f"{UP}_scale_inv": np.full((3, 2), 256, "f4")}, f"{UP}_scale_inv holds the scale 256,"),
+        ({f"{UP}_scale_inv": np.full((3, 2), -300, "f2")}, f"{UP}_scale_inv holds the scale -300,"),
+        ({UP: np.eye(384, 256, -383, "u1") * 0x7F}, f"{UP} holds a value that is not finite"),
         ({UP: np.ones((384, 256), "f4")}, f"{UP} is F32, but is multiplied together with FP8"),
         ({"model.norm.weight": np.ones(256, "u1")}, "model.norm.weight is F8_E4M3, which only"),
     ],
@@ -131,6 +134,18 @@ def test_a_bad_fp8_tensor_is_named(tmp_path, changes, cause):
     write_fp8(tmp_path / "model", BLOCKS)
     edit_tensors(tmp_path / "model" / "model.safetensors", changes)
     assert cause in failure(tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", [UP.replace("up_", "down_"), "model.embed_tokens.weight"])
+def test_an_fp8_nan_is_named_by_the_last_rank_whether_kept_or_widened(tmp_path, name):
+    model = tmp_path / "model"
+    values = np.ones(write_fp8(model, compressed())[name].shape, "u1")
+    values[-1, -1] = 0xFF
+    scales = np.ones((len(values), 1), "f4")
+    edit_tensors(model / "model.safetensors", {name: values, f"{name}_scale": scales})
+    done = run("tessera", "serve", model, "--port", 0, *device_flags(), "--tensor-parallel-size", 2)
+    assert done.returncode == 1 and "is ready" not in done.stdout
+    assert f"{name} holds a value that is not finite" in done.stderr
 
 
 def write_adapter(folder, tensors, modules, **settings):
