@@ -38,6 +38,7 @@ struct ranks {
     int beat_ms;
     pthread_t watcher;
     atomic_bool closing;
+    struct error last_words; /* of a rank that failed while this one was closing */
 };
 
 static void send_pulse(const struct ranks *r, enum pulse kind, const char *reason) {
@@ -74,6 +75,9 @@ static bool hear(struct ranks *r, uint32_t peer) {
             continue;
         if (n <= 0 || packet[0] == FAILED)
             end_group(r, peer, n > 0 ? packet + 1 : "it died");
+        if (n > 0 && packet[0] == FAILED)
+            error_set(&r->last_words, ST_DEVICE, "rank %u of %u: %s", peer, r->group.size,
+                      packet + 1);
         if (n <= 0 || packet[0] != BEAT) {
             r->pulses[peer].fd = ~r->pulses[peer].fd; /* which poll ignores */
             return true;
@@ -181,10 +185,21 @@ static void await_followers(struct ranks *r) {
     }
 }
 
-enum status ranks_close(struct ranks *r, enum status status, const struct error *err) {
+/* A device knows only that a rank has gone, and that rank has said why. */
+static void explain_failure(struct ranks *r, struct error *err) {
+    for (uint32_t i = 0; i < r->group.size; i++)
+        if (r->pulses[i].fd >= 0)
+            hear(r, i);
+    if (r->last_words.code != ST_OK)
+        *err = r->last_words;
+}
+
+enum status ranks_close(struct ranks *r, enum status status, struct error *err) {
     if (r->group.size > 1) {
         r->closing = true;
         pthread_join(r->watcher, NULL);
+        if (status == ST_DEVICE && !r->group.rank)
+            explain_failure(r, err);
         if (r->group.rank || status == ST_OK)
             send_pulse(r, status == ST_OK ? LEAVING : FAILED, status == ST_OK ? "" : err->text);
         else

@@ -15,7 +15,8 @@ struct ranks;
  * `timeout` is the silence, in seconds, after which a rank counts as hung. NULL on failure. */
 struct ranks *ranks_open(uint32_t size, char **argv, double timeout, struct error *err);
 /* With ST_OK in rank 0, gives the other ranks time to finish; they must have been told to. With a
- * failure in another rank, rank 0 learns `err`. Returns the status that it was given. */
-enum status ranks_close(struct ranks *r, enum status status, const struct error *err);
+ * failure in another rank, rank 0 learns `err`, which there replaces an ST_DEVICE of its own.
+ * Returns the status that it was given. */
+enum status ranks_close(struct ranks *r, enum status status, struct error *err);
 /* Until ranks_close. Its sockets serve the backend's collectives and the runner, in one order. */
 const struct group *ranks_group(const struct ranks *r);

@@ -145,7 +145,7 @@ def test_an_fp8_nan_is_named_by_the_last_rank_whether_kept_or_widened(tmp_path, 
     edit_tensors(model / "model.safetensors", {name: values, f"{name}_scale": scales})
     done = run("tessera", "serve", model, "--port", 0, *device_flags(), "--tensor-parallel-size", 2)
     assert done.returncode == 1 and "is ready" not in done.stdout
-    assert f"{name} holds a value that is not finite" in done.stderr
+    assert f"{name} holds a value that is not finite" in done.stderr.splitlines()[-1]
 
 
 def write_adapter(folder, tensors, modules, **settings):
