@@ -18,7 +18,9 @@ enum {
     LINK_MAX_CONTROL_BYTES = 32 << 20, /* one message */
     LINK_MAX_BULK_BYTES = 256 << 20,
     LINK_MAX_QUEUED_BYTES = 1 << 30, /* one lane's unsent messages */
-    LINK_ROWS_PIECE_BYTES = 1 << 20, /* cut Rows to this size, but at least one row */
+    /* Cut rows to this size, but at least one row. A piece is copied by one thread after another on
+     * its way to a worker, and small ones keep them all busy. */
+    LINK_ROWS_PIECE_BYTES = 256 << 10,
 };
 
 struct link;

@@ -7,16 +7,29 @@
 
 _Static_assert((int)STEPS_IN_FLIGHT <= (int)DEVICE_FENCES, "each step in flight needs a fence");
 
-/* Piece by piece, so that one is on its way while the next is being copied. */
+struct staging {
+    const struct step_rows *rows;
+    const uint32_t *places; /* of each piece's first row in `to` */
+    struct tensor to;
+};
+
+static void stage_piece(const void *context, uint32_t index) {
+    const struct staging *s = context;
+    const struct step_rows *rows = &s->rows[index];
+    dtype_convert(tensor_row(s->to, s->places[index]), s->to.type, rows->data, rows->type,
+                  (size_t)rows->n * s->to.cols);
+}
+
+/* The step waits for this copy, and one core takes 3 ms over the rows of five tiles. */
 static void upload_rows(struct runner *r, struct flight *f, const struct step *step) {
-    struct tensor staged = r->rows;
-    staged.data = f->rows;
-    for (uint32_t i = 0, next = 0; i < step->n_rows; next += step->rows[i++].n) {
-        const struct step_rows *rows = &step->rows[i];
-        struct tensor piece = tensor_rows(staged, next, rows->n);
-        dtype_convert(piece.data, piece.type, rows->data, rows->type, (size_t)rows->n * piece.cols);
-        r->dev->op->upload(r->dev, tensor_row(r->rows, next), piece.data, tensor_bytes(piece));
-    }
+    struct staging s = {step->rows, r->row_places, tensor_rows(r->rows, 0, 0)};
+    s.to.data = f->rows;
+    for (uint32_t i = 0; i < step->n_rows; s.to.rows += step->rows[i++].n)
+        r->row_places[i] = s.to.rows;
+    if (!s.to.rows)
+        return;
+    team_run(r->stagers, stage_piece, &s, step->n_rows, tensor_bytes(s.to));
+    r->dev->op->upload(r->dev, r->rows.data, s.to.data, tensor_bytes(s.to));
 }
 
 /* Lengths of 1 choose the decode kernels, which some modes keep from every prompt token. */

@@ -12,6 +12,7 @@ enum {
      */
     STREAM_TOKENS = 2048,
     FEW_SEQS = 8,
+    MAX_STAGERS = 4,
 };
 
 static void reserve_scratch(struct runner *r, bool keep_logits) {
@@ -160,6 +161,7 @@ static enum status start(struct runner *r, const struct checkpoint *ckpt,
     info->hidden = r->model->hidden;
     info->max_positions = r->model->max_positions;
     info->readout_rows = r->model->readout.rows;
+    r->row_places = xcalloc(runner_most_tokens(info), sizeof *r->row_places);
     reserve_scratch(r, config->keep_logits);
     TRY(device_status(r->dev, err));
     TRY(reserve_state(r, config, err));
@@ -170,6 +172,8 @@ struct runner *runner_open(const struct checkpoint *ckpt, const struct device_op
                            const struct runner_config *config, struct error *err) {
     struct runner *r = xcalloc(1, sizeof *r);
     r->dev = device_open(device, config->group, err);
+    bool stages = r->dev && r->dev->is_gpu && r->dev->group.rank == 0;
+    r->stagers = team_new(stages ? MIN(team_cores(1), (uint32_t)MAX_STAGERS) : 1);
     r->ready = r->dev && start(r, ckpt, device, config, err) == ST_OK;
     if (r->ready)
         return r;
@@ -185,6 +189,8 @@ void runner_close(struct runner *r) {
     if (r->ready && r->dev->group.rank == 0 && r->dev->error.code == ST_OK)
         runner_share(r, &(struct order){0}, sizeof(struct order));
     graphs_fini(&r->graphs);
+    team_free(r->stagers);
+    free(r->row_places);
     free(r->model);
     device_close(r->dev);
     free(r);

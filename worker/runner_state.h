@@ -2,6 +2,7 @@
  * takes steps to the device and the other ranks and back, and pass.c queues their ops. */
 #pragma once
 
+#include "lib/compute/cpu/team.h"
 #include "worker/graphs.h"
 #include "worker/state_memory.h"
 
@@ -40,6 +41,8 @@ struct runner {
     struct sampler_state sampler;
     struct results *results;
     struct graphs graphs;
+    struct team *stagers; /* copy a step's embedding rows to its flight */
+    uint32_t *row_places; /* theirs */
 
     struct flight flights[STEPS_IN_FLIGHT];
     struct order unsampled; /* the step that waits for masks, if n_masks is not 0 */

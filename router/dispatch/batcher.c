@@ -9,6 +9,7 @@
 enum {
     MAX_BATCH_TILES = 1024,
     MAX_BATCH_BYTES = LINK_MAX_BULK_BYTES / 4,
+    SHORT_BATCH_PATCHES = 2048, /* with fewer, a GPU loses more time than the links could save */
 };
 
 struct batch {
@@ -17,7 +18,7 @@ struct batch {
     struct member *encoder;
     uint32_t n_tiles, n_done, n_sources;
     uint32_t n_wanted; /* neither done nor removed */
-    uint64_t patches, bytes;
+    uint64_t patches, most_patches, bytes;
     int32_t priority; /* of its first tile */
     bool large;
     uint32_t rows_done; /* of the tile that is coming */
@@ -157,10 +158,9 @@ static struct tile_source *first_for(const struct batcher *b, const struct membe
 }
 
 static bool fits(const struct batch *batch, const struct tile *tile) {
-    return batch->n_tiles == 0 ||
-           (batch->n_tiles < MAX_BATCH_TILES &&
-            batch->patches + tile->patches <= batch->encoder->hello->max_batch_patches &&
-            batch->bytes + image_bytes(tile->image.size) <= MAX_BATCH_BYTES);
+    return batch->n_tiles == 0 || (batch->n_tiles < MAX_BATCH_TILES &&
+                                   batch->patches + tile->patches <= batch->most_patches &&
+                                   batch->bytes + image_bytes(tile->image.size) <= MAX_BATCH_BYTES);
 }
 
 /* Returns false once the batch is full. */
@@ -276,11 +276,20 @@ static bool is_too_slow(const struct batcher *b, const struct member *encoder, u
     return false;
 }
 
+/* While one request alone waits, each batch takes half of what is left. Its pixels and rows then
+ * travel while the encoder works, and not before and after. */
+static uint64_t share_of_queue(const struct batcher *b) {
+    bool alone = TAILQ_FIRST(&b->waiting) == TAILQ_LAST(&b->waiting, source_list);
+    return alone ? MAX(b->queued_patches / 2, (uint64_t)SHORT_BATCH_PATCHES) : UINT64_MAX;
+}
+
 /* With the tiles of one suspect, or else with whatever is next. */
 static struct batch *start_batch(struct batcher *b, struct member *encoder,
                                  struct tile_source *suspect, uint64_t now) {
     struct batch *batch = xmalloc(sizeof *batch);
     *batch = (struct batch){.id = ++b->last_batch, .sent_at = now, .encoder = encoder};
+    batch->most_patches =
+        MIN(encoder->hello->max_batch_patches, suspect ? UINT64_MAX : share_of_queue(b));
     if (suspect)
         take_tiles(b, batch, suspect);
     else

@@ -7,7 +7,7 @@
 #include "lib/base/mem.h"
 #include "router/image/rows.h"
 
-enum { BAND_PIXELS = 1 << 17, FEWEST_BAND_ROWS = 128 };
+enum { BAND_PIXELS = 1 << 16, FEWEST_BAND_ROWS = 128 };
 
 struct cutter {
     struct tiling tiling;

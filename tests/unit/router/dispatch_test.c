@@ -62,6 +62,25 @@ static void test_a_huge_request_does_not_starve_a_small_one(void **state) {
     settle_and_free(w);
 }
 
+static void test_a_request_alone_is_encoded_in_halves(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    world_add_worker(w);
+    struct peer *encoder = world_add_encoder(w, 16 * LARGE_TILE_PATCHES / TILE_PATCHES);
+    w->tile_patches = LARGE_TILE_PATCHES;
+    world_submit_wanted(w, 1, 9, 1);
+    world_finish_cuts(w);
+    assert_int_equal(encoder->batches[0].n_tiles, 4);
+    assert_int_equal(encoder->batches[1].n_tiles, 2);
+    /* With another request waiting, the next batch takes all that there is. */
+    world_submit_wanted(w, 1, 9, 1);
+    world_finish_cuts(w);
+    for (int i = 0; i < 4; i++)
+        assert_true(world_encode_tile(encoder));
+    assert_int_equal(encoder->batches[1].n_tiles, 3 + 9);
+    settle_and_free(w);
+}
+
 static void test_work_goes_to_the_least_loaded(void **state) {
     (void)state;
     struct world *w = world_new(SHARING);
@@ -321,6 +340,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_tiles_that_wait_share_a_batch),
         cmocka_unit_test(test_a_huge_request_does_not_starve_a_small_one),
+        cmocka_unit_test(test_a_request_alone_is_encoded_in_halves),
         cmocka_unit_test(test_work_goes_to_the_least_loaded),
         cmocka_unit_test(test_rows_go_in_pieces_and_are_made_again),
         cmocka_unit_test(test_wanted_rows_push_out_early_ones),

@@ -102,7 +102,7 @@ static void take_batch(struct peer *encoder, const Pb__EncodeBatch *message) {
         if (alone && !config->embedding_cache_bytes) /* or another's pixels may be handed over */
             assert_int_equal(batch->tiles[i].client, batch->tiles[0].client);
         const struct client *c = &encoder->world->clients[batch->tiles[i].client];
-        batch->large |= c->prompt.spans[0].patches > TILE_PATCHES;
+        batch->large |= c->prompt.spans[0].patches > encoder->max_tiles * TILE_PATCHES;
     }
     if (batch->large) {
         assert_int_equal(batch->n_tiles, 1);
