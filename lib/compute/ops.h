@@ -79,7 +79,7 @@ enum activation {
     ACT_SWIGLU_GATE_LAST, /* first half * silu(second half) */
 };
 
-static inline bool activation_is_gated(enum activation act) {
+static inline HOST_AND_DEVICE bool activation_is_gated(enum activation act) {
     return act == ACT_SWIGLU || act == ACT_SWIGLU_GATE_LAST;
 }
 

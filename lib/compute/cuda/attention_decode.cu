@@ -64,7 +64,7 @@ Plan make_plan(device *d, uint32_t blocks_uncut) {
     const uint32_t wanted = CEIL_DIV(3 * cuda(d)->multiprocessors, blocks_uncut);
     const uint32_t blocks = MIN(MAX(wanted, COARSE), MAX_SHARES);
     if (d->deterministic)
-        return {MAX_SHARES / 2, 4 * WARPS, MIN(blocks, MAX_SHARES / 2), nullptr, nullptr};
+        return {MAX_SHARES / 2, 8 * WARPS, MIN(blocks, MAX_SHARES / 2), nullptr, nullptr};
     return {blocks, wanted >= COARSE ? WARPS : 8 * WARPS, blocks, nullptr, nullptr};
 }
 

@@ -1,5 +1,5 @@
-/* scan: the part of DeltaNet's prefill that runs chunk after chunk; deltanet_chunks.cu has the
- * sums. Work:  a block takes 64 values of one head through its sequence. The state stays in the
+/* scan: the part of DeltaNet's prefill that runs chunk after chunk, from deltanet_chunks.cu's sums.
+ * Work:  a block takes 64 values of one head through its sequence. The state stays in the
  *        accumulators of four warps, in fp32, and is rounded only to be an operand. Four more warps
  *        move the data, so that the first do nothing but multiply.
  * Bound: the latency of one chunk's products, times the number of chunks. */

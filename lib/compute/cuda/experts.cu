@@ -194,6 +194,16 @@ linear_op plain(tensor y, tensor x, tensor w, activation act) {
     return op;
 }
 
+/* The height of a tile, which also names the kernel. Streaming wins while an expert has about one
+ * row. After that a deterministic step needs its bits, which sliced tiles give except in FP8. */
+uint32_t choose_tile_rows(device *d, const experts &e, uint32_t rows, bool wide) {
+    const bool few = rows <= STREAM_ROWS || rows * e.active <= e.count;
+    const bool exact = wide && e.gate_up.type != DTYPE_F8 && e.down.type != DTYPE_F8;
+    if (!d->deterministic)
+        return few ? STREAM_TILE_ROWS : TILED_ROWS;
+    return !d->decoding ? TILED_ROWS : few || !exact ? STREAM_TILE_ROWS : SLICED_ROWS;
+}
+
 } // namespace
 
 size_t cuda_experts_scratch(const experts *e, uint32_t max_rows) {
@@ -207,10 +217,11 @@ void cuda_experts(device *d, const experts_op *op) {
 
     linear_op router = plain(s.logits, op->x, e.router, ACT_NONE);
     cuda_linear(d, &router);
-    /* Streaming wins while an expert has about one row. */
-    const bool streams =
-        d->deterministic ? d->decoding : rows <= STREAM_ROWS || rows * e.active <= e.count;
-    const uint32_t tile_rows = streams ? STREAM_TILE_ROWS : TILED_ROWS;
+    const linear_op expand = plain(s.hidden, tensor_rows(op->x, 0, rows),
+                                   tensor_rows(e.gate_up, 0, 2 * e.width), ACT_SWIGLU);
+    const linear_op contract = plain(s.out, s.hidden, tensor_rows(e.down, 0, hidden), ACT_NONE);
+    const uint32_t tile_rows =
+        choose_tile_rows(d, e, rows, wide_takes(d, expand) && wide_takes(d, contract));
     if (rows <= FEW_ROWS) {
         launch(d, {"group", 1, FEW_ROWS * 32, 0, EARLY}, group_kernel<true>, *op, s, tile_rows);
     } else {
@@ -221,17 +232,15 @@ void cuda_experts(device *d, const experts_op *op) {
 
     auto multiply = [&](const linear_op &each, const uint32_t *x_rows) {
         Product p{each, s.tiles, s.n_tiles, most_tiles(e, rows, tile_rows), e.router.rows, x_rows};
-        if (streams)
+        if (tile_rows == STREAM_TILE_ROWS)
             stream_product(d, p, MIN(rows, tile_rows));
         else if (wide_takes(d, each))
-            wide_product(d, p, false, s.room);
+            wide_product(d, p, tile_rows == SLICED_ROWS, s.room);
         else
             tiled_product(d, p, false);
     };
-    multiply(plain(s.hidden, tensor_rows(op->x, 0, rows), tensor_rows(e.gate_up, 0, 2 * e.width),
-                   ACT_SWIGLU),
-             s.sorted_row);
-    multiply(plain(s.out, s.hidden, tensor_rows(e.down, 0, hidden), ACT_NONE), nullptr);
+    multiply(expand, s.sorted_row);
+    multiply(contract, nullptr);
     launch(d, {"combine", {rows, CEIL_DIV(hidden, COMBINE_THREADS * 8)}, COMBINE_THREADS, 0, EARLY},
            combine_kernel, *op, s);
 }

@@ -63,7 +63,8 @@ void wide_linear(device *d, const linear_op &op) {
 void sliced_linear(device *d, const linear_op &op, bool exact) {
     const bool f8 = op.w.type == DTYPE_F8, wide = wide_takes(d, op) && !(exact && f8);
     const uint32_t blocks = CEIL_DIV(op.w.rows, 128) * CEIL_DIV(op.y.rows, SLICED_ROWS);
-    const bool shared = blocks * 5 <= cuda(d)->multiprocessors * 2;
+    const bool narrows = wide && !f8; /* such a kernel makes more blocks of the same outputs */
+    const bool shared = blocks * (narrows ? 7 : 5) <= cuda(d)->multiprocessors * 2;
     Carver room{cuda(d)->workspace};
     const Product p =
         shared ? parts_of(op, exact ? SLICES : MIN(cuda(d)->multiprocessors / blocks, SLICES), room)

@@ -34,9 +34,9 @@ void stream_normed_product(device *d, const norm_op &norm, const linear_op &op);
 /* Any number of rows, or tiles of at most TILED_ROWS. A row's bits do not depend on the others.
  * `sliced` takes no tiles, is quick up to SLICED_ROWS, and gives the bits of stream_product. */
 void tiled_product(device *d, const Product &p, bool sliced);
-/* The same on Hopper's tensor cores, where wide_takes it, but FP8 weights meet x as FP8 and so give
- * other bits. That copy of x, or the one in the order of x_rows, goes to `room`, which is as large
- * as wide_inputs_room carves. */
+/* The same on Hopper's tensor cores, where wide_takes it, and `sliced` takes tiles of SLICED_ROWS.
+ * FP8 weights meet x as FP8, and so give other bits. That copy of x, or the one in the order of
+ * x_rows, goes to `room`, which is as large as wide_inputs_room carves. */
 bool wide_takes(device *d, const linear_op &op);
 void wide_product(device *d, const Product &p, bool sliced, void *room);
 

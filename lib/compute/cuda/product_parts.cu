@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(THREADS)
     };
     if (output < op.y.cols)
         finish8(op, row, output, total(weight_row(op, output, 0)),
-                is_gated(op) ? total(weight_row(op, output, 1)) : Eight{});
+                activation_is_gated(op.act) ? total(weight_row(op, output, 1)) : Eight{});
 }
 
 } // namespace

@@ -107,17 +107,14 @@ DEVICE uint32_t weight_row(const linear_op &op, uint32_t output, uint32_t part) 
     return output + (op.act == (part ? ACT_SWIGLU : ACT_SWIGLU_GATE_LAST) ? op.y.cols : 0);
 }
 
-DEVICE bool is_gated(const linear_op &op) {
-    return op.act == ACT_SWIGLU || op.act == ACT_SWIGLU_GATE_LAST;
-}
-
 /* Which output a line of weights makes. Gated, each 16 lines are 8 gates and then their 8 ups. */
 DEVICE uint32_t output_of_line(const linear_op &op, uint32_t line) {
-    return is_gated(op) ? line / 16 * 8 + line % 8 : line;
+    return activation_is_gated(op.act) ? line / 16 * 8 + line % 8 : line;
 }
 
 DEVICE uint32_t row_of_line(const linear_op &op, uint32_t expert, uint32_t output, uint32_t line) {
-    return expert * op.w.rows + weight_row(op, output, is_gated(op) && line % 16 >= 8);
+    return expert * op.w.rows +
+           weight_row(op, output, activation_is_gated(op.act) && line % 16 >= 8);
 }
 
 /* Every rounding is spelt out, so that no two kernels are compiled to different bits. */
@@ -130,7 +127,7 @@ DEVICE float scaled_sum(const linear_op &op, uint32_t output, uint32_t part, flo
 
 DEVICE float activated(const linear_op &op, uint32_t output, float sum, float up) {
     const float x = scaled_sum(op, output, 0, sum);
-    if (is_gated(op))
+    if (activation_is_gated(op.act))
         return swiglu(x, scaled_sum(op, output, 1, up));
     return op.act == ACT_GELU_TANH ? gelu_tanh(x) : x;
 }

@@ -1,11 +1,11 @@
 /* stream: y = act(x w^T) for a few rows of x, which is what decoding multiplies.
  * Shapes: w [N, K] or [2N, K] when gated; any N.
  * Work:   a block goes through its share of the outputs, 16 lines at a time. Each warp takes a
- * slice of the depth through a ring of its own in shared memory, which it fills before x is ready.
- * A large matrix gets all the blocks that fit. A small one gets one a multiprocessor, which leaves
- * room for the next product to fill its rings meanwhile. Bound:  memory: the weights, once. A warp
- * has about 500 cycles a step, with nobody to hide its waits, so the loop has no branch but at the
- * end of an item. */
+ *         slice of the depth through a ring of its own in shared memory, which it fills before x
+ *         is ready. A large matrix gets all the blocks that fit. A small one gets one a
+ *         multiprocessor, which leaves room for the next product to fill its rings meanwhile.
+ * Bound:  memory: the weights, once. A warp has about 500 cycles a step, with nobody to hide its
+ *         waits, so the loop has no branch but at the end of an item. */
 #include "lib/compute/cuda/norm.cuh"
 #include "lib/compute/cuda/product_steps.cuh"
 
@@ -137,7 +137,8 @@ struct Reader {
     }
 
     DEVICE void fetch_weights(uint32_t slot) const {
-        const uint32_t real = done < w_steps ? outputs : 0, second = is_gated(p.op) ? 0 : 8;
+        const uint32_t real = done < w_steps ? outputs : 0,
+                       second = activation_is_gated(p.op.act) ? 0 : 8;
         const char *from = w + done * LINE_BYTES;
 #pragma unroll
         for (uint32_t i = 0; i < LINES / 4; i++)
@@ -240,7 +241,8 @@ struct Finisher {
             for (uint32_t slice = 0; slice < SLICES; slice++) {
                 const uint32_t at = all + slice * sizeof(M::partial[0]);
                 sum += load_shared<float>(at);
-                up += load_shared<float>(at + (is_gated(op) ? 8 * sizeof(float) : 0));
+                up +=
+                    load_shared<float>(at + (activation_is_gated(op.act) ? 8 * sizeof(float) : 0));
             }
             emit(op, row, output, activated(op, output, sum, up));
         }

@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(ROWS * 2, 2) tiled_kernel(const __grid_constan
     for (uint32_t i = threadIdx.x; i < tile.count * (LINES / 8); i += THREADS) {
         uint32_t row = i / (LINES / 8), line = i % (LINES / 8) * 8;
         uint32_t output = first_output(op) + output_of_line(op, line);
-        if (output < op.y.cols && !(is_gated(op) && line % 16))
+        if (output < op.y.cols && !(activation_is_gated(op.act) && line % 16))
             finish8(op, blockIdx.z * op.y.rows + tile.first + row, output,
                     load8(&results[row][line]), load8(&results[row][line | 8]));
     }

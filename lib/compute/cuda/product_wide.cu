@@ -1,10 +1,13 @@
 /* wide: y = act(x w^T) for many rows, on Hopper.
  * Shapes: w [N, K] or [2N, K] when gated, for each expert if there are tiles; N % 8 == 0.
  * Work:   one block a multiprocessor goes through its tiles. One warp has the copy engine fill a
- *         ring. Two groups of warps take 64 rows by 64 to 256 lines of weights each: one above the
+ *         ring. Two groups of warps take 64 rows by 48 to 256 lines of weights each: one above the
  *         other or, sliced, side by side. A row's bits do not depend on the tile's width.
  *         FP8 is summed 128 depths at a time, and then scaled into sums of full precision.
  * Bound:  the tensor cores; sliced, memory. */
+#include <algorithm>
+#include <array>
+
 #include "lib/compute/cuda/hopper.cuh"
 #include "lib/compute/cuda/product_wide_finish.cuh"
 
@@ -80,7 +83,8 @@ DEVICE void for_each_tile(const Job &job, Work work) {
         t.y_row = part * p.op.y.rows + t.rows.first;
         t.output = within / height * R::SIDES * output_of_line(p.op, R::LINES);
         t.lines[0] = weight_row(p.op, t.output, 0);
-        t.lines[1] = is_gated(p.op) ? weight_row(p.op, t.output, 1) : t.output + R::LINES / 2;
+        t.lines[1] =
+            activation_is_gated(p.op.act) ? weight_row(p.op, t.output, 1) : t.output + R::LINES / 2;
         t.begin = part * p.part_steps;
         t.end = min(steps_of(p.op.w), t.begin + p.part_steps);
         t.own = threadIdx.x / 32 * 16 % R::ROWS + threadIdx.x % 32 / 4;
@@ -245,22 +249,25 @@ struct Group {
 
 template <class R>
 DEVICE void consume(const Job &job, R &ring, uint32_t index) {
+    constexpr uint32_t SUMS = R::LINES / 2;
     const linear_op &op = job.p.op;
     Group<R> group{ring, index * GROUP_ROWS % R::ROWS, index % R::SIDES};
     for_each_tile<R>(job, [&](const Tile &left) {
         const Tile t = beside<R>(left, op, group.side);
         if (group.first_row >= t.rows.count)
             return group.skip(t.end - t.begin);
-        if (op.accumulate)
+        if (op.accumulate && op.y.type == DTYPE_F32)
             prefetch_old<R::LINES>(op, t);
-        float sums[R::LINES / 2] = {};
+        float sums[SUMS] = {};
+        /* These two have no registers to hold the addends in meanwhile. */
         if constexpr (R::F8)
             group.add_f8(sums, t, op.w.scale_stride);
         else if constexpr (R::SLICED)
             group.add_slices(sums, t.end - t.begin, steps_of(op.w, SLICES));
-        else
+        const Addends<SUMS> addends(op, t);
+        if constexpr (!R::F8 && !R::SLICED)
             group.multiply(sums, t.end - t.begin);
-        finish<R::F8>(sums, op, t);
+        finish<R::F8>(sums, op, t, addends);
     });
 }
 
@@ -304,39 +311,36 @@ CUtensorMap map_of(device *d, const tensor &t, uint32_t count, uint32_t box_rows
     return tensor_map(d, t.data, size, 4, sizes, strides, box);
 }
 
-uint32_t count_tiles(const Product &p, uint32_t rows, uint32_t lines) {
-    return (p.tiles ? p.max_tiles : CEIL_DIV(p.op.y.rows, rows)) * CEIL_DIV(p.op.w.rows, lines) *
-           p.parts;
+template <class R>
+uint32_t count_tiles(const Product &p) {
+    return (p.tiles ? p.max_tiles : CEIL_DIV(p.op.y.rows, R::ROWS)) *
+           CEIL_DIV(p.op.w.rows, R::SIDES * R::LINES) * p.parts;
 }
 
-template <uint32_t LINES, bool SLICED>
+template <class R>
 void run(device *d, const Product &p, const WideInputs &in) {
-    using R = Ring<LINES, true, SLICED>;
     const Job job{map_of(d, in.x, 1, R::ROWS),
                   map_of(d, in.x, 1, (in.x.rows - 1) % R::ROWS + 1),
-                  map_of(d, p.op.w, MAX(p.n_experts, 1), LINES / 2),
+                  map_of(d, p.op.w, MAX(p.n_experts, 1), R::LINES / 2),
                   p,
                   in.scales,
-                  CEIL_DIV(p.op.w.rows, R::SIDES * LINES)};
-    const uint32_t blocks =
-        MIN(count_tiles(p, R::ROWS, R::SIDES * LINES), cuda(d)->multiprocessors);
-    launch(d, {"wide product", blocks, THREADS, sizeof(R), EARLY},
-           p.op.w.type == DTYPE_F8 ? wide_kernel<R> : wide_kernel<Ring<LINES, false, SLICED>>, job);
+                  CEIL_DIV(p.op.w.rows, R::SIDES * R::LINES)};
+    const uint32_t blocks = MIN(count_tiles<R>(p), cuda(d)->multiprocessors);
+    launch(d, {"wide product", blocks, THREADS, sizeof(R), EARLY}, wide_kernel<R>, job);
 }
 
 /* Narrow tiles cost more for each line, and waste less of the last round. */
-void run_quickest(device *d, const Product &p, bool sliced, const WideInputs &in) {
-    auto cost = [&](uint32_t lines) {
-        return CEIL_DIV(count_tiles(p, sliced ? SLICED_ROWS : TILED_ROWS, lines),
-                        cuda(d)->multiprocessors) *
-               (lines + 64);
-    };
-    if (sliced)
-        (cost(256) <= cost(128) ? run<128, true> : run<64, true>)(d, p, in);
-    else if (cost(256) <= MIN(cost(128), cost(64)))
-        run<256, false>(d, p, in);
-    else
-        (cost(128) <= cost(64) ? run<128, false> : run<64, false>)(d, p, in);
+template <class R>
+uint32_t cost(device *d, const Product &p) {
+    return CEIL_DIV(count_tiles<R>(p), cuda(d)->multiprocessors) * (R::SIDES * R::LINES + 64);
+}
+
+/* With the first of the widths that costs least. */
+template <bool F8, bool SLICED, uint32_t... LINES>
+void run_quickest(device *d, const Product &p, const WideInputs &in) {
+    const uint32_t costs[] = {cost<Ring<LINES, F8, SLICED>>(d, p)...};
+    const std::array runs = {run<Ring<LINES, F8, SLICED>>...};
+    runs[std::min_element(costs, std::end(costs)) - costs](d, p, in);
 }
 
 } // namespace
@@ -355,5 +359,13 @@ void wide_product(device *d, const Product &p, bool sliced, void *room) {
         in = wide_inputs_room(carver, p.op.w.type, p.op.y.rows, p.op.x.cols);
         wide_inputs_fill(d, in, p);
     }
-    run_quickest(d, p, sliced, in);
+    const bool f8 = p.op.w.type == DTYPE_F8; /* half of its tile must lie in one square of scales */
+    if (f8 && sliced)
+        run_quickest<true, true, 128, 64>(d, p, in);
+    else if (f8)
+        run_quickest<true, false, 256, 128, 64>(d, p, in);
+    else if (sliced)
+        run_quickest<false, true, 128, 96, 80, 64, 48>(d, p, in);
+    else
+        run_quickest<false, false, 256, 192, 160, 128, 64>(d, p, in);
 }

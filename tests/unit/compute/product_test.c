@@ -67,11 +67,16 @@ static const struct linear_case linear_kinds[] = {
     {.n = 128, .k = 256, .storage = STORED_F8_SQUARES, .act = ACT_SWIGLU},
 };
 
-/* Enough for the widest tiles and several rounds of them, and too slow for plain loops. */
+/* Enough for tiles of every width and several rounds of them, and too slow for plain loops. */
 static const struct linear_case large_kinds[] = {
     {.n = 16904, .k = 584, .wide_out = true, .accumulate = true},
     {.n = 8200, .k = 136, .act = ACT_SWIGLU},
     {.n = 5504, .k = 648, .act = ACT_GELU_TANH, .bias = true},
+    {.n = 10504, .k = 200, .bias = true, .accumulate = true},
+    {.n = 12664, .k = 200, .bias = true, .accumulate = true},
+    {.n = 16888, .k = 200, .bias = true, .accumulate = true},
+    {.n = 5256, .k = 136, .act = ACT_SWIGLU, .bias = true},
+    {.n = 6328, .k = 136, .act = ACT_SWIGLU_GATE_LAST, .bias = true},
     {.n = 16896, .k = 1152, .storage = STORED_F8_SQUARES},
     {.n = 8192, .k = 384, .storage = STORED_F8_SQUARES, .act = ACT_SWIGLU},
     {.n = 5496, .k = 272, .storage = STORED_F8_ROWS, .wide_out = true, .accumulate = true},
