@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ from bench.traffic import replay, text_chats, workload
 
 THREADS = min(len(os.sched_getaffinity(0)), 8)
 PROMPT, OUT, RUNS = 256, 8, 3
+
+
+def processor() -> str:
+    """Prefill depends most on whether it has AMX."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in lines}
+    has_amx = "amx_bf16" in facts.get("flags", "")
+    return f"{facts.get('model name', 'a CPU')} with{'' if has_amx else 'out'} AMX"
 
 
 def generate(model: Any, tokens: int) -> tuple[float, float]:
@@ -49,7 +58,7 @@ def cpu(run: Run) -> Iterator[Figure]:
     ):
         ms = report[key]["p50"]
         note = f"{ms:.1f} ms against the better of {wide[i]:.1f} in float32 and {narrow[i]:.1f} in "
-        note += f"bfloat16; {THREADS} threads, median of {workload(report)}"
+        note += f"bfloat16; {THREADS} threads of {processor()}, median of {workload(report)}"
         yield Figure(f"{name}, over transformers", min(wide[i], narrow[i]) / ms, "×", note, gain)
 
 

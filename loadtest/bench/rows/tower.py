@@ -1,7 +1,9 @@
 """SigLIP-400M, as Command A+'s encoder runs it and as PyTorch does, and Qwen3.5's tower."""
 
 import json
+import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,22 +13,30 @@ from bench.figures import Figure
 from bench.models import COMMAND_A, QWEN_08B
 from bench.run import Row, Run, tool
 
+METHOD = "median of 5 runs of 20 batches"
+
+
+def time_tiles(folder: Path, side: int, *counts: int) -> list[float]:
+    """The ms a tile in batches of each count."""
+    rounds = json.loads(tool("time_tower", folder, side, *counts).stdout)
+    return [statistics.median(rounds[str(count)]) for count in counts]
+
 
 def ours(run: Run) -> Iterator[Figure]:
     if run.rehearsal:  # the tool runs only on a GPU
         return
-    ms = json.loads(tool("time_tower", run.shelf.folder(COMMAND_A), 512, 1, 5, 16).stdout)
-    note = "512×512, with the projector and the copies to and from the host; mean of 20 batches"
-    yield Figure("a tile among 16", ms["16"], "ms", note, most=2.0)
-    yield Figure("a tile among 5", ms["5"], "ms")
-    yield Figure("a tile alone", ms["1"], "ms", most=2.8)
+    alone, five, sixteen = time_tiles(run.shelf.folder(COMMAND_A), 512, 1, 5, 16)
+    note = f"512×512, with the projector and the copies to and from the host; {METHOD}"
+    yield Figure("a tile among 16", sixteen, "ms", f"{note}, two at a time", most=2.0)
+    yield Figure("a tile among 5", five, "ms")
+    yield Figure("a tile alone", alone, "ms", most=2.8)
 
 
 def large_picture(run: Run) -> Iterator[Figure]:
     if run.rehearsal:
         return
-    ms = json.loads(tool("time_tower", run.shelf.folder(QWEN_08B), 1280, 1).stdout)
-    yield Figure("1280×1280", ms["1"], "ms", "6,400 patches, from host to host; mean of 20")
+    (ms,) = time_tiles(run.shelf.folder(QWEN_08B), 1280, 1)
+    yield Figure("1280×1280", ms, "ms", f"6,400 patches, from host to host; {METHOD}")
 
 
 def graphed_ms(run: Run, tower: Any, pixels: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 /* time_tower MODEL SIDE COUNT...: milliseconds a square tile through the encoder's runner with
  * dummy weights on a GPU, in batches of each count, from pixels in host memory to rows in host
- * memory. Only batches of MAX_TILES overlap each other. It prints JSON. Run it from a bin folder.
- */
+ * memory. Only batches of MAX_TILES overlap each other. It prints JSON, with each count's time in
+ * every round. Run it from a bin folder. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,7 +10,7 @@
 #include "lib/base/mem.h"
 #include "lib/base/rng.h"
 
-enum { MAX_SIDE = 2048, MAX_TILES = 16, BATCHES = 20 };
+enum { MAX_SIDE = 2048, MAX_TILES = 16, ROUNDS = 5, BATCHES = 20 };
 
 /* With `depth` batches in flight. */
 static enum status time_batches(struct encoder_runner *r, const struct tile *tiles, uint32_t n,
@@ -42,8 +42,11 @@ static enum status time_tower(struct encoder_runner *r, uint32_t side, char **co
         const void *rows;
         encoder_runner_launch(r, tiles, n); /* to warm up */
         TRY(encoder_runner_collect(r, &rows, err));
-        TRY(time_batches(r, tiles, n, n == MAX_TILES ? BATCHES_IN_FLIGHT : 1, &ms, err));
-        printf("%s\"%u\": %.3f%s", count == counts ? "{" : "", n, ms, count[1] ? ", " : "}\n");
+        printf("%s\"%u\": [", count == counts ? "{" : ", ", n);
+        for (int round = 1; round <= ROUNDS; round++) {
+            TRY(time_batches(r, tiles, n, n == MAX_TILES ? BATCHES_IN_FLIGHT : 1, &ms, err));
+            printf("%.3f%s", ms, round < ROUNDS ? ", " : count[1] ? "]" : "]}\n");
+        }
     }
     return ST_OK;
 }
