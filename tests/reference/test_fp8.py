@@ -13,6 +13,7 @@ import test_logits
 from checkpoints import TINY_FP8
 from cluster import DEVICE, Cluster
 from shapes.fp8 import COMMAND_A_CHANNELS, QWEN_BLOCKS, Fp8
+from test_tensor_parallel import degree
 
 SPARSE = TINY_FP8["tiny-qwen3.5-moe-fp8"]
 SHAPES = TINY_FP8 | {
@@ -45,6 +46,15 @@ def test_against_dequantised_weights(name, tmp_path):
     for ranks in (1, 2):
         with Cluster(folder, "--tensor-parallel-size", ranks) as cluster:
             print(f"{name}, {ranks}: largest error {parity.check(cluster, chats, expected):.6f}")
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="on the CPU, the test above has two ranks")
+@pytest.mark.parametrize("name", TINY_FP8)
+def test_two_ranks_against_dequantised_weights(name, tmp_path):
+    shape, model, processor = write(name, tmp_path / "model")
+    model, flags = model.to(test_logits.TORCH_DEVICE), [*degree(2), "--max-num-seqs", 8]
+    flags += ["--max-num-batched-tokens", 256]
+    test_logits.compare(name, shape, model, processor, tmp_path / "model", flags, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tiny-qwen3.5-fp8", "tiny-qwen3.5-moe-fp8"])
