@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU. The parts run side by side; name some to run only those.
+# Everything that needs a GPU. Name some parts to run only those. JOBS of them run at a time.
 # TESSERA_BUILD is a build or a dist tree with the test programs, and PYTHON has transformers.
 set -uo pipefail
 cd "$(dirname "$0")/../.." || exit 1
@@ -21,10 +21,8 @@ kernels() {
 
 # racecheck reports hazards inside cuBLAS's own kernels (nvjet), and crashes if told to skip them.
 racecheck() {
-    local report
-    report=$(kernels compute-sanitizer --tool racecheck 2>&1) || { echo "$report" && return 1; }
-    echo "$report"
-    ! grep -E '^=+ .*(Error|Warning|access at)' <<<"$report" | grep -qv nvjet
+    kernels compute-sanitizer --tool racecheck 2>&1 | tee "$logs/hazards" || return 1
+    ! grep -E '^=+ .*(Error|Warning|access at)' "$logs/hazards" | grep -v nvjet
 }
 
 check() {
@@ -57,19 +55,26 @@ run_part() {
     esac
 }
 
-(($#)) || set -- ops memcheck racecheck synccheck portable load embeds caches deterministic \
-    decisions graphs ranks logits fp8 lora
+(($#)) || set -- racecheck ranks logits fp8 memcheck synccheck portable deterministic caches \
+    decisions lora load embeds graphs ops
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
+
+# Each part's output comes in one piece, as soon as it ends.
+report_part() {
+    local start=$SECONDS outcome=passed
+    run_part "$1" >"$logs/$1" 2>&1 && touch "$logs/$1.passed" || outcome=FAILED
+    flock "$logs" sed -e "1i ==== $1 $outcome in $((SECONDS - start)) s" -e '/^\[ RUN /d' "$logs/$1"
+}
+
 for part; do
-    { run_part "$part" >"$logs/$part" 2>&1 && touch "$logs/$part.passed"; echo "took $SECONDS s" >>"$logs/$part"; } &
+    while (($(jobs -rp | wc -l) >= ${JOBS:-6})); do wait -n; done
+    report_part "$part" &
 done
 wait
 
 failed=0
 for part; do
-    echo "==== $part"
-    grep -v '^\[ RUN ' "$logs/$part"
     [[ -e $logs/$part.passed ]] || failed=$((failed + 1))
 done
 echo "$(($# - failed)) passed, $failed failed"
