@@ -259,12 +259,19 @@ static struct member *pick_encoder(const struct batcher *b) {
     return best;
 }
 
+/* The most patches for the encoder's next batch. While one request alone waits, each takes half of
+ * what is left: its pixels and rows then travel while the encoder works, not before and after. */
+static uint64_t batch_limit(const struct batcher *b, const struct member *encoder) {
+    bool alone = TAILQ_FIRST(&b->waiting) == TAILQ_LAST(&b->waiting, source_list);
+    uint64_t most = encoder->hello->max_batch_patches;
+    return alone ? MIN(most, MAX(b->queued_patches / 2, (uint64_t)SHORT_BATCH_PATCHES)) : most;
+}
+
 /* Whether a faster encoder, though busy, would finish the whole queue before this one finished a
  * batch. The faster one may have frozen, so no tile waits longer than the batch would take. */
 static bool is_too_slow(const struct batcher *b, const struct member *encoder, uint64_t now) {
     const struct tile *tile = TAILQ_FIRST(&first_for(b, encoder)->queue);
-    uint64_t patches =
-        MAX(tile->patches, MIN(b->queued_patches, encoder->hello->max_batch_patches));
+    uint64_t patches = MAX(tile->patches, MIN(b->queued_patches, batch_limit(b, encoder)));
     double slowness = pool_slowness(b->pool, encoder);
     if (slowness == 1 || (double)(now - tile->queued_at) >= (double)patches * pool_pace(encoder))
         return false;
@@ -276,20 +283,12 @@ static bool is_too_slow(const struct batcher *b, const struct member *encoder, u
     return false;
 }
 
-/* While one request alone waits, each batch takes half of what is left. Its pixels and rows then
- * travel while the encoder works, and not before and after. */
-static uint64_t share_of_queue(const struct batcher *b) {
-    bool alone = TAILQ_FIRST(&b->waiting) == TAILQ_LAST(&b->waiting, source_list);
-    return alone ? MAX(b->queued_patches / 2, (uint64_t)SHORT_BATCH_PATCHES) : UINT64_MAX;
-}
-
 /* With the tiles of one suspect, or else with whatever is next. */
 static struct batch *start_batch(struct batcher *b, struct member *encoder,
                                  struct tile_source *suspect, uint64_t now) {
     struct batch *batch = xmalloc(sizeof *batch);
     *batch = (struct batch){.id = ++b->last_batch, .sent_at = now, .encoder = encoder};
-    batch->most_patches =
-        MIN(encoder->hello->max_batch_patches, suspect ? UINT64_MAX : share_of_queue(b));
+    batch->most_patches = suspect ? encoder->hello->max_batch_patches : batch_limit(b, encoder);
     if (suspect)
         take_tiles(b, batch, suspect);
     else

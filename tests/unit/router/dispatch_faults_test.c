@@ -62,6 +62,28 @@ static void test_tiles_wait_a_while_for_a_much_faster_encoder(void **state) {
     finish(w);
 }
 
+static void test_a_slower_encoder_is_judged_by_the_half_that_it_would_take(void **state) {
+    (void)state;
+    struct world *w = world_new(SHARING);
+    uint32_t most = 16 * LARGE_TILE_PATCHES / TILE_PATCHES;
+    w->tile_patches = LARGE_TILE_PATCHES;
+    world_add_worker(w);
+    struct peer *fast = world_add_encoder(w, most);
+    for (int i = 0; i < WORLD_BATCHES; i++) {
+        world_submit_wanted(w, 1, 1, 1);
+        world_finish_cuts(w);
+    }
+    struct peer *slow = world_add_encoder(w, most);
+    report(slow, (Pb__Load){0});
+    report(fast, (Pb__Load){0});
+    report(slow, (Pb__Load){.done = TILE_PATCHES, .busy_us = 4000});
+    report(fast, (Pb__Load){.done = TILE_PATCHES, .busy_us = 1000});
+    world_submit_wanted(w, 1, 10, 1);
+    world_finish_cuts(w);
+    assert_int_equal(slow->batches[0].n_tiles, 5);
+    finish(w);
+}
+
 static void test_priority_orders_cuts_and_tiles(void **state) {
     (void)state;
     struct world *w =
@@ -151,7 +173,7 @@ static void test_rows_go_out_a_few_megabytes_a_turn(void **state) {
     (void)state;
     for (enum job_kind kind = JOB_PICTURES; kind <= JOB_GIVEN_ROWS; kind += JOB_GIVEN_ROWS) {
         struct world *w = world_new(SHARING);
-        w->row_width = LINK_ROWS_PIECE_BYTES / 2; /* a row to a piece */
+        w->row_width = 1 << 19; /* a row, and so a piece, of 1 MiB */
         w->rows_wait = true;
         w->kind = kind;
         world_add_worker(w);
@@ -342,6 +364,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_workers_are_weighed_by_prompts_and_speed),
         cmocka_unit_test(test_tiles_wait_a_while_for_a_much_faster_encoder),
+        cmocka_unit_test(test_a_slower_encoder_is_judged_by_the_half_that_it_would_take),
         cmocka_unit_test(test_priority_orders_cuts_and_tiles),
         cmocka_unit_test(test_a_full_encoder_is_asked_again_later),
         cmocka_unit_test(test_a_batch_is_cancelled_when_its_last_client_leaves),
