@@ -1,6 +1,8 @@
 #include "lib/base/dtype.h"
 
 #include <assert.h>
+
+#include "lib/base/macros.h"
 #include <math.h>
 
 enum { RUN = 32 }; /* values converted at once: the compiler vectorises loops of a known length */
@@ -93,4 +95,21 @@ void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype fr
     if (done < n)
         convert_run((char *)to + done * to_size, to_type, (const char *)from + done * from_size,
                     from_type, n - done);
+}
+
+/* With its sign set, NaN is the largest byte. */
+bool f8_has_nan(const uint8_t *bytes, size_t n) {
+    enum { LANES = 16, SPAN = 4 * LANES }; /* the compiler vectorises loops of a known length */
+    uint8_t lanes[LANES] = {0}, top = 0;
+    size_t done = 0;
+    for (; done + SPAN <= n; done += SPAN)
+#pragma GCC unroll 4
+        for (size_t at = 0; at < SPAN; at += LANES)
+            for (size_t i = 0; i < LANES; i++)
+                lanes[i] = MAX(lanes[i], (uint8_t)(bytes[done + at + i] | 0x80));
+    for (size_t i = 0; i < LANES; i++)
+        top = MAX(top, lanes[i]);
+    for (; done < n; done++)
+        top = MAX(top, (uint8_t)(bytes[done] | 0x80));
+    return top == 0xFF;
 }

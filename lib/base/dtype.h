@@ -1,6 +1,7 @@
 /* dtype.h: the number formats of weights and embedding rows, and conversion on the host. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -37,3 +38,4 @@ uint8_t f32_to_f8(float value);
 /* Copies n values, and knows nothing of scales. Neither side need be aligned. F16 is a target only
  * from F16. */
 void dtype_convert(void *to, enum dtype to_type, const void *from, enum dtype from_type, size_t n);
+bool f8_has_nan(const uint8_t *bytes, size_t n);

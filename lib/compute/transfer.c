@@ -19,6 +19,7 @@ struct piece {
     struct transfer part;
     struct tensor made; /* on the host, laid out as part.to */
     bool continues;     /* the piece before it, both there and on the device */
+    bool has_nan;
 };
 
 struct transfers {
@@ -27,6 +28,7 @@ struct transfers {
     char *staging[DEVICE_FENCES]; /* only for a GPU */
     uint32_t turn, n_pieces;
     size_t batch_bytes;
+    const char *spoilt; /* the first name with a NaN */
     struct piece pieces[MAX_PIECES];
 };
 
@@ -111,9 +113,18 @@ static void copy_rows(const struct transfer *p, struct tensor made) {
                       run * made.cols);
 }
 
+static bool source_has_nan(const struct transfer *p) {
+    size_t run = p->to.cols == p->from.stride ? p->to.rows : 1;
+    for (size_t r = 0; r < p->to.rows; r += run)
+        if (f8_has_nan(entry(p->from, p->first_row + r, p->first_col), run * p->to.cols))
+            return true;
+    return false;
+}
+
 static void make_piece(const void *context, uint32_t index) {
-    const struct piece *piece = (const struct piece *)context + index;
+    struct piece *piece = (struct piece *)context + index;
     const struct transfer *p = &piece->part;
+    piece->has_nan = p->f8_name && source_has_nan(p);
     if (piece->made.cols < piece->made.stride)
         memset(piece->made.data, 0, extent(piece->made));
     if (p->scales.data || p->update.rank || p->offset != 0 || p->coarse)
@@ -139,6 +150,9 @@ static void flush(struct transfers *t) {
     if (t->dev->is_gpu)
         t->dev->op->fence_wait(t->dev, t->turn);
     team_run(t->team, make_piece, t->pieces, t->n_pieces, t->batch_bytes);
+    for (uint32_t i = 0; i < t->n_pieces && !t->spoilt; i++)
+        if (t->pieces[i].has_nan)
+            t->spoilt = t->pieces[i].part.f8_name;
     if (t->dev->is_gpu)
         upload_batch(t);
     t->n_pieces = 0;
@@ -178,9 +192,9 @@ void transfers_add(struct transfers *t, const struct transfer *part) {
     }
 }
 
-void transfers_close(struct transfers *t) {
+const char *transfers_close(struct transfers *t) {
     if (!t)
-        return;
+        return NULL;
     struct device *d = t->dev;
     if (d->error.code == ST_OK)
         flush(t);
@@ -188,6 +202,8 @@ void transfers_close(struct transfers *t) {
         d->op->fence_wait(d, i);
         d->op->release(d, t->staging[i], true);
     }
+    const char *spoilt = t->spoilt;
     team_free(t->team);
     free(t);
+    return spoilt;
 }

@@ -19,6 +19,9 @@ struct transfer {
     struct low_rank update;
     float offset;
     bool coarse; /* rounded to bfloat16, whatever the type of `to` */
+    /* Optional, if `from` is FP8: the part is searched for NaN, which products would read as 480.
+     */
+    const char *f8_name;
 };
 
 struct transfers;
@@ -26,5 +29,6 @@ struct transfers;
 struct transfers *transfers_open(struct device *d);
 /* What it points to must last until close. */
 void transfers_add(struct transfers *t, const struct transfer *part);
-/* Returns once everything is on the device. Accepts NULL. */
-void transfers_close(struct transfers *t);
+/* Returns once everything is on the device. Accepts NULL. The result is the f8_name of the first
+ * part that held a NaN, or NULL. */
+const char *transfers_close(struct transfers *t);

@@ -13,7 +13,6 @@
 #include "lib/checkpoint/quantization.h"
 #include "lib/compute/cpu/cpu.h"
 #include "lib/compute/transfer.h"
-#include "lib/compute/weights_scan.h"
 
 #define ROOT "model."
 
@@ -25,7 +24,6 @@ struct weights {
     const struct checkpoint *ckpt;
     struct safetensors *files; /* NULL: dummy weights */
     struct transfers *transfers;
-    struct weights_scan *scan; /* NULL unless FP8 may be read */
     struct quantization quantization;
     bool rootless; /* stored names lack ROOT */
     bool warned;
@@ -46,18 +44,15 @@ struct weights *weights_open(const struct checkpoint *ckpt, struct device *d, bo
         assert(ckpt->weights);
         w->files = ckpt->weights;
         w->transfers = transfers_open(d);
-        if (w->quantization.scaling != SCALING_NONE)
-            w->scan = weights_scan_open(d->group.size);
         w->rootless = ckpt->has_readout && !safetensors_has_start(w->files, ROOT);
     }
     return w;
 }
 
 enum status weights_close(struct weights *w, struct error *err) {
-    const char *spoilt = weights_scan_close(w->scan);
+    const char *spoilt = transfers_close(w->transfers);
     if (spoilt && w->error.code == ST_OK)
         error_set(&w->error, ST_INVALID, "tensor %s holds a value that is not finite", spoilt);
-    transfers_close(w->transfers);
     if (w->error.code == ST_OK && device_status(w->dev, &w->error) == ST_OK && w->files) {
         const char *surplus = safetensors_first_unused(w->files);
         if (surplus)
@@ -194,13 +189,6 @@ static enum status find_scales(struct weights *w, const struct stored_tensor *va
     return ST_OK;
 }
 
-/* Only what the transfer reads, so that a rank touches no other rank's slice. */
-static void scan_source(struct weights *w, const char *name, const struct transfer *t) {
-    struct tensor part = {tensor_row(t->from, t->first_row), DTYPE_F8, t->to.rows,
-                          .stride = t->from.stride};
-    weights_scan_add(w->scan, name, tensor_cols(part, (uint32_t)t->first_col, t->to.cols));
-}
-
 static void keep_eight_bits(struct weights *w, struct transfer t) {
     uint32_t side = MAX(t.block, 1);
     assert(t.first_row % side == 0 && t.first_col % side == 0);
@@ -228,8 +216,7 @@ static enum status read_part(struct weights *w, const char *name, const struct p
         t.from = on_host(change.replacement, p->cut.cols);
         t.scales.data = NULL;
     }
-    if (t.scales.data)
-        scan_source(w, stored->name, &t);
+    t.f8_name = t.scales.data ? stored->name : NULL;
     if (p->to.type != DTYPE_F8)
         transfers_add(w->transfers, &t);
     else if (t.scales.data)
