@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <float.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -58,18 +59,23 @@ bool shape_equal(const struct shape *a, const struct shape *b) {
     return a->rank == b->rank && memcmp(a->dims, b->dims, sizeof a->dims) == 0;
 }
 
-enum status stored_check_finite(const struct stored_tensor *t, struct error *err) {
+float stored_first_beyond(const struct stored_tensor *t, float limit) {
     float values[1024];
     size_t size = dtype_size(t->type), count = t->n_bytes / size;
-    int bad = 0;
-    for (size_t first = 0, n; first < count && !bad; first += n) {
+    for (size_t first = 0, n; first < count; first += n) {
         n = MIN(count - first, COUNT_OF(values));
         dtype_convert(values, DTYPE_F32, t->data + first * size, t->type, n);
         for (size_t i = 0; i < n; i++)
-            bad |= !isfinite(values[i]);
+            if (!(fabsf(values[i]) <= limit))
+                return values[i];
     }
-    return bad ? error_set(err, ST_INVALID, "tensor %s holds a value that is not finite", t->name)
-               : ST_OK;
+    return 0;
+}
+
+enum status stored_check_finite(const struct stored_tensor *t, struct error *err) {
+    if (isfinite(stored_first_beyond(t, FLT_MAX)))
+        return ST_OK;
+    return error_set(err, ST_INVALID, "tensor %s holds a value that is not finite", t->name);
 }
 
 static enum status map_file(const char *path, struct mapping *out, struct error *err) {

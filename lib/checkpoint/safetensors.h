@@ -34,6 +34,8 @@ struct stored_tensor {
     bool used; /* for the reader to set */
 };
 
+/* The first value that is NaN or larger than the limit either way, or else 0. It needs `data`. */
+float stored_first_beyond(const struct stored_tensor *t, float limit);
 /* Names the tensor if a value is infinite or not a number. It reads them all, and needs `data`. */
 enum status stored_check_finite(const struct stored_tensor *t, struct error *err);
 

@@ -151,19 +151,13 @@ static struct tensor on_host(const struct stored_tensor *stored, uint64_t cols) 
 }
 
 static enum status check_scales(const struct stored_tensor *scales, struct error *err) {
+    float bad = stored_first_beyond(scales, MAX_SCALE);
+    if (bad == 0)
+        return ST_OK;
     TRY(stored_check_finite(scales, err));
-    float values[1024];
-    size_t size = dtype_size(scales->type), count = scales->n_bytes / size;
-    for (size_t first = 0, n; first < count; first += n) {
-        n = MIN(count - first, COUNT_OF(values));
-        dtype_convert(values, DTYPE_F32, scales->data + first * size, scales->type, n);
-        for (size_t i = 0; i < n; i++)
-            if (fabsf(values[i]) > MAX_SCALE)
-                return error_set(err, ST_INVALID,
-                                 "tensor %s holds the scale %g, and the largest supported is %d",
-                                 scales->name, values[i], MAX_SCALE);
-    }
-    return ST_OK;
+    return error_set(err, ST_INVALID,
+                     "tensor %s holds the scale %g, and the largest supported is %d", scales->name,
+                     bad, MAX_SCALE);
 }
 
 static enum status find_scales(struct weights *w, const struct stored_tensor *values,
