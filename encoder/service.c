@@ -185,7 +185,7 @@ static void send_rows(const struct service *s, const struct batch *batch, const 
     const struct encoder_info *info = encoder_runner_info(s->runner);
     size_t row_bytes = dtype_size(info->row_type) * info->row_width;
     /* The router passes each piece on while the next is on its way. */
-    uint32_t piece_rows = (uint32_t)MAX(1, LINK_ROWS_PIECE_BYTES / row_bytes);
+    uint32_t piece_rows = link_piece_rows(row_bytes);
     Pb__EncodedTile piece = PB__ENCODED_TILE__INIT;
     piece.batch = batch->event->message->encode_batch->batch;
     piece.type = info->row_type == DTYPE_F32 ? PB__ROW_TYPE__ROW_F32 : PB__ROW_TYPE__ROW_BF16;

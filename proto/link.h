@@ -9,6 +9,7 @@
 #include <stddef.h>
 
 #include "lib/base/error.h"
+#include "lib/base/macros.h"
 #include "lib/base/mailbox.h"
 #include "proto/tessera.pb-c.h"
 
@@ -22,6 +23,10 @@ enum {
      * its way to a worker, and small ones keep them all busy. */
     LINK_ROWS_PIECE_BYTES = 256 << 10,
 };
+
+static inline uint32_t link_piece_rows(size_t row_bytes) {
+    return (uint32_t)MAX(1, LINK_ROWS_PIECE_BYTES / row_bytes);
+}
 
 struct link;
 

@@ -4,7 +4,7 @@
 
 uint32_t rows_send_piece(struct row_sink *sink, uint32_t span, const struct row_run *run,
                          uint32_t from) {
-    uint32_t most = MAX(1, LINK_ROWS_PIECE_BYTES / run->row_bytes);
+    uint32_t most = link_piece_rows(run->row_bytes);
     uint32_t count = MIN(most, run->first_row + run->count - from);
     Pb__Rows body = PB__ROWS__INIT;
     body.key = &sink->key;

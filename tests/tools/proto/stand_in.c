@@ -160,7 +160,7 @@ static void encode_tile(struct stand_in *s) {
     tile.batch = batch->key.request;
     tile.tile = batch->done++;
     tile.type = PB__ROW_TYPE__ROW_BF16;
-    size_t row_bytes = 2 * s->o.row_width, most = MAX(1, LINK_ROWS_PIECE_BYTES / row_bytes);
+    size_t row_bytes = 2 * s->o.row_width, most = link_piece_rows(row_bytes);
     for (size_t rows = s->o.tile_rows; tile.first_row < rows; tile.first_row += most) {
         tile.rows = (ProtobufCBinaryData){MIN(most, rows - tile.first_row) * row_bytes, s->rows};
         send_to(batch->link, LINK_MESSAGE_OF(ENCODED_TILE, encoded_tile, &tile));
